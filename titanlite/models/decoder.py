@@ -15,7 +15,8 @@ from titanlite.kernels.attention import Attend
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.models.architecture import Architecture
-from titanlite.models.layers import Embedding, Matrix, Norm, Scope, columns, low_ranks, row
+from titanlite.models.embedding import Embedding
+from titanlite.models.layers import Matrix, Norm, Scope, columns, low_ranks, row
 from titanlite.models.rope import rope_frequencies, rotate, rotation
 from titanlite.parallel.roles import parameters
 from titanlite.parallel.tensor import TensorParallel

@@ -107,21 +107,3 @@ def columns(x: Tensor, matrices: Sequence[Matrix], tp: TensorParallel) -> list[T
 def row(x: Tensor, matrix: Matrix, tp: TensorParallel) -> Tensor:
     """Leave a TP region through a matrix whose inputs are split over the ranks."""
     return matrix.plus_bias(tp.scatter(multiply(x, [matrix])[0]))
-
-
-class Embedding(Matrix):
-    def __init__(self, scope: Scope) -> None:
-        super().__init__(scope)
-        self.tp = scope.tp
-        offset, _ = scope.table[scope.prefix + "weight"].part(self.tp.rank, self.tp.degree)
-        self.first_id = offset[0]
-
-    def forward(self, input_ids: Tensor) -> Tensor:
-        local = input_ids - self.first_id
-        owned = local.clamp(0, len(self.weight) - 1)
-        x = F.embedding(owned, self.weight)
-        if self.lora_A is not None:
-            x = x + F.embedding(owned, self.lora_A.T) * self.scale @ self.lora_B.T
-        if self.tp.degree == 1:
-            return x
-        return self.tp.scatter(x * (owned == local)[:, None])
