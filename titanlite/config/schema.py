@@ -57,6 +57,9 @@ class Model(Section):
     hf_assets_path: str | None = None
     """The tokenizer: a Hub id, a folder, a `tokenizer.json`, tiktoken or SentencePiece file, or
     `bytes`. Default: the pretrained model's; `bytes` for `debugmodel`."""
+    add_tokens: list[str] = []
+    """New special tokens. The embedding and the head grow to hold them, and their rows are
+    trained, under LoRA too."""
     converters: list[Literal["float8", "quantize.linear.float8"]] = []
     """`["float8"]` turns on float8 matmuls in the blocks."""
 
@@ -108,6 +111,8 @@ class DataFormat(Section):
     """Which tokens of a conversation are trained."""
     truncate: bool = False
     """Allow cutting conversations that are longer than `seq_len`."""
+    encoding: str | None = None
+    """The encoding of text files, such as `cp1252` or `utf-16`. Default: UTF-8."""
     subset: str | None = None
     """The configuration of a Hub set."""
     split: str = "train"
