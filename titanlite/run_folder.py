@@ -12,7 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from titanlite.checkpoints import atomic, catalog
+from titanlite import files
+from titanlite.checkpoints import catalog
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config.schema import Job
 from titanlite.config.write import HEADER
@@ -131,7 +132,7 @@ def claim(job: Job, identity: dict[str, Any]) -> Iterator[None]:
         if not saved:
             _move_results_aside(job, folder)
         _copy_own_job_file(folder / "job.toml")
-        atomic.clear_leftovers(catalog.folder_of(job))
+        files.clear_leftovers(catalog.folder_of(job))
         if slurm_job := os.environ.get("SLURM_JOB_ID"):
             (folder / _SLURM_JOB).write_text(slurm_job)
         yield
@@ -213,7 +214,7 @@ def _move_run_aside(job: Job, folder: Path) -> None:
     if held := _input_inside(job, folder) or _foreign_folder(job, folder):
         raise JobError(f"{refusal}: it holds more than a run ({held}). {advice}")
     try:
-        aside = folder.rename(atomic.unused_name(folder))
+        aside = folder.rename(files.unused_name(folder))
         folder.mkdir()
     except OSError as error:
         raise JobError(f"{refusal}: {error}. {advice}") from None
@@ -235,13 +236,13 @@ def _move_results_aside(job: Job, folder: Path) -> None:
     """Without a checkpoint an older run cannot go on, but what it left may be all there is."""
     for name in ("metrics.jsonl", "export", "adapter"):
         if (path := folder / name).exists() and not _input_inside(job, path):
-            aside = path.rename(atomic.unused_name(path, path.suffix))
+            aside = path.rename(files.unused_name(path, path.suffix))
             log.warning("%s is from a run that left no checkpoint: moved to %s.", path, aside)
 
 
 def _copy_own_job_file(path: Path) -> None:
     if path.is_file() and not path.read_bytes().startswith(HEADER.encode()):
-        copy = shutil.copyfile(path, atomic.unused_name(path, path.suffix))
+        copy = shutil.copyfile(path, files.unused_name(path, path.suffix))
         log.warning("The run writes its settings to %s, so yours was copied to %s.", path, copy)
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from titanlite.checkpoints import atomic, catalog, tensors
+from titanlite import files
+from titanlite.checkpoints import catalog, tensors
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config import schema
 from titanlite.errors import RunError
@@ -115,7 +116,7 @@ class Checkpoints:
 
     def _write(self, shards: dict[str, Shard], facts: dict[str, Any]) -> None:
         path = self._folder / f"step-{facts['step']}"
-        draft = atomic.draft_of(path)
+        draft = files.draft_of(path)
         chunks, fault = [], None
         try:
             draft.mkdir(parents=True, exist_ok=True)
@@ -136,24 +137,24 @@ class Checkpoints:
         self._raise_together(path, fault)
 
     def _commit(self, path: Path, chunks: list[tensors.Chunk], facts: dict[str, Any]) -> None:
-        draft = atomic.draft_of(path)
+        draft = files.draft_of(path)
         sizes = {c.stored.relative_path: c.stored.offset + c.stored.length for c in chunks}
         if unseen := [name for name in sizes if not (draft / name).exists()]:
             raise OSError(f"rank 0 does not see {unseen[0]}; all nodes must share the folder")
         checksum = tensors.write_index(draft, chunks)
         sizes[catalog.INDEX] = (draft / catalog.INDEX).stat().st_size
         Saved(path, file_sizes=sizes, index_crc32=checksum, **facts).write_manifest(draft)
-        atomic.publish(path)
+        files.publish(path)
         log.info("Saved %s", path)
         if keep := self._settings.keep_latest_k:
             best = catalog.best_in(self._folder) if self._settings.keep_best else None
             for old in list(catalog.steps_in(self._folder).values())[:-keep]:
                 if not best or old != best.path:
-                    atomic.remove(old)
+                    files.remove(old)
 
     def _raise_together(self, path: Path, fault: str | None) -> None:
         if fault := next(filter(None, self._gather(fault)), None):
-            shutil.rmtree(atomic.draft_of(path), ignore_errors=True)
+            shutil.rmtree(files.draft_of(path), ignore_errors=True)
             raise RunError(
                 f"Could not save {path}: {fault}. Earlier checkpoints are whole: put that right, "
                 "and run the same command to go on from the latest."
