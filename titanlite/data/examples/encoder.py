@@ -18,6 +18,7 @@ from titanlite.data.examples.columns import RowError
 from titanlite.data.examples.marks import check_calls, locate
 from titanlite.data.examples.messages import Conversation, Message
 from titanlite.data.examples.shapes import Document, Exchange, Ids, Shape, ShapeReader
+from titanlite.data.examples.tally import RowTally
 from titanlite.data.reading.rows import Row
 from titanlite.errors import JobError
 from titanlite.tokenizers.load import load_chat_template
@@ -35,6 +36,8 @@ class Example(NamedTuple):
     """A document, which may continue in the next row."""
     dropped_text: bool = False
     """The chat template left some of the conversation out."""
+    row: int = 0
+    """Which of the rows given to `Encoder.encode` it was made from."""
 
 
 class _Draft(NamedTuple):
@@ -89,8 +92,10 @@ class Encoder:
             token for token in dict.fromkeys([*ids, self.tokenizer.eos_id]) if token is not None
         ]
 
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        """One example for each row, however long."""
+    def encode(self, rows: Sequence[Row], tally: RowTally | None = None) -> list[Example]:
+        """The examples of the rows, in order and however long. The rows are counted in `tally`."""
+        if tally:
+            tally.add(RowTally(len(rows)))
         drafts, everything = [], self._format.train_on == "all"
         try:
             for row in rows:
@@ -98,7 +103,7 @@ class Encoder:
         except RowError as error:
             raise JobError(f"{row.where}: {error}") from error
         try:
-            return self._tokenize(drafts)
+            return [one._replace(row=n) for n, one in enumerate(self._tokenize(drafts))]
         except TypeError:  # What the tokenizer says to text that is not Unicode.
             for row, draft in zip(rows, drafts, strict=True):
                 with _naming(row.where):
