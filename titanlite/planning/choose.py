@@ -9,7 +9,7 @@ from titanlite.errors import JobError
 from titanlite.models.architecture import Architecture
 from titanlite.planning.advice import advise
 from titanlite.planning.hardware import Hardware
-from titanlite.planning.layouts import DEGREES, check_layout
+from titanlite.planning.layouts import DEGREES, Layout, check_layout
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
 from titanlite.planning.search import best_setup, fits, usable_gib
@@ -24,6 +24,10 @@ class Plan:
     """The keys that were chosen for the hardware, by dotted name."""
     work: Workload
     setup: Setup
+
+    @property
+    def layout(self) -> Layout:
+        return self.setup.layout
 
     @property
     def memory(self) -> dict[str, float]:
