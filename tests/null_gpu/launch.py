@@ -1,0 +1,75 @@
+"""Starts a Python program on the null GPU, and reads what was counted."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.null_gpu.build import driver_folder
+from tests.null_gpu.cards import CARDS
+
+ROOT = Path(__file__).resolve().parents[2]
+TRAIN_STEP = "titanlite.training.trainer:Trainer.train_step"
+
+
+@dataclass(frozen=True)
+class Report:
+    status: int
+    output: str
+    """What the program printed, if it was captured."""
+    total: dict
+    """The counts of the whole process, and its peaks: `allocated_gib` and `reserved_gib`."""
+    steps: list[dict]
+    """The counts from each call of the step function to the next, so without the last step."""
+
+
+def run(
+    program,
+    card="H100",
+    *,
+    ranks=1,
+    per_node=8,
+    memory_mib=None,
+    step=TRAIN_STEP,
+    kernels=False,
+    capture=True,
+    env=None,
+    cwd=None,
+):
+    """Run `program`, which is what would follow `python`: `["-m", "titanlite", "train", ...]`.
+
+    With several `ranks`, the program runs alone as rank 0 of that many. `step` names the function
+    that takes a step. With `kernels`, each step also lists every kernel's FLOPs and bytes.
+    """
+    folder = driver_folder()
+    described = CARDS[card]._asdict() | {"count": min(ranks, per_node)}
+    described["memory_mib"] = memory_mib or described["memory_mib"]
+    variables = {f"NULL_GPU_{field.upper()}": str(value) for field, value in described.items()}
+    variables |= {
+        "LD_PRELOAD": str(folder / "libcuda.so.1"),
+        "LD_LIBRARY_PATH": str(folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-{card}"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "PYTHONPATH": os.environ.get("PYTHONPATH", str(ROOT)),
+    }
+    if ranks > 1:
+        place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks}
+        place |= {"LOCAL_WORLD_SIZE": described["count"], "MASTER_ADDR": "127.0.0.1"}
+        variables |= {name: str(value) for name, value in place.items()}
+    with tempfile.NamedTemporaryFile("r") as counts:
+        settings = json.dumps({"report": counts.name, "step": step, "kernels": kernels})
+        done = subprocess.run(
+            [sys.executable, Path(__file__).with_name("inside"), settings, *program],
+            env=os.environ | variables | (env or {}),
+            cwd=cwd,
+            stdout=subprocess.PIPE if capture else None,
+            stderr=subprocess.STDOUT if capture else None,
+            text=True,
+        )
+        found = json.loads(counts.read() or '{"total": {}, "steps": []}')
+    return Report(done.returncode, done.stdout or "", **found)
