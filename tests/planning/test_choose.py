@@ -9,6 +9,8 @@ from titanlite.errors import JobError
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
 from titanlite.planning.hardware import Hardware, named_hardware
+from titanlite.planning.measured import MeasuredRates, save_rates
+from titanlite.planning.rates import with_measured_rates
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,25 @@ def test_a_micro_batch_that_saturates_the_gpu_is_not_doubled(plan):
 def test_a_model_is_split_only_as_far_as_it_must_be(plan):
     assert plan("8xH100", "--model.flavor s").setup.layout == (8, 1, 1)
     assert plan("8xH100", "--training.seq_len 8192").setup.layout == (1, 8, 1)
+
+
+@pytest.mark.parametrize("devices", ["2x4090", "4x3090", "4xA10G", "8xL4", "8x24GiB"])
+def test_cards_on_pcie_replicate_a_model_that_fits_on_one(plan, devices):
+    chosen = plan(devices, f"{QWEN_LORA} --training.seq_len 2048")
+    assert chosen.fits and chosen.layout.replicate == chosen.work.hardware.count
+
+
+def test_a_measured_link_replaces_the_data_sheets(plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("TITANLITE_CACHE", str(tmp_path))
+    cards = named_hardware("2x3090")
+    assert plan(with_measured_rates(cards), QWEN_LORA).layout.replicate == 2
+    save_rates(cards.name, MeasuredRates({"bfloat16": 60e12}, link_bandwidth=50e9))  # A bridge.
+    assert plan(with_measured_rates(cards), QWEN_LORA).layout.replicate == 1
+    assert plan(with_measured_rates(named_hardware("2x4090")), QWEN_LORA).layout.replicate == 2
+
+
+def test_a_card_without_bfloat16_trains_in_float32(plan):
+    assert plan("1xT4", "--model.flavor s").job.training.mixed_precision_param == "float32"
 
 
 def test_a_local_batch_size_is_multiplied_by_every_rank_where_that_fits(plan):

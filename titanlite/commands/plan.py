@@ -21,6 +21,7 @@ from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.hardware import Hardware, named_hardware
 from titanlite.planning.layouts import given_degrees
 from titanlite.planning.length import with_length
+from titanlite.planning.rates import with_measured_rates
 from titanlite.trainium.checks import for_trainium
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def _open(job: Job) -> "Inputs":
 def _this_machine(job: Job, nodes: int) -> Hardware:
     from titanlite.devices import find_hardware
 
-    hardware = find_hardware(job, rank_count(job))
+    hardware = with_measured_rates(find_hardware(job, rank_count(job)))
     hardware = replace(hardware, count=hardware.count * nodes)
     needed = math.prod(given_degrees(job.parallelism).values())
     if needed <= hardware.count or os.environ.get("NGPU"):

@@ -2,25 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from titanlite.errors import JobError
+from titanlite.planning.cards import CARDS, Card, card_in_driver_name, name_in_table
+from titanlite.planning.measured import MeasuredRates
 
 GPUS_PER_NODE = 8
 
-# GiB that a program sees, and the maker's dense bfloat16 TFLOP/s. A longer name comes first.
-GPUS = {
-    "A100-40GB": (39, 312),
-    "A100": (79, 312),
-    "H100-PCIe": (79, 756),
-    "H100-NVL": (93, 835),
-    "H100": (79, 989),
-    "H200-NVL": (139, 835),
-    "H200": (139, 989),
-    "B200": (178, 2250),
-    "MI300X": (191, 1307),
-}
 # Ranks in an instance, then GiB and TFLOP/s for each rank.
 TRAINIUM = {
     "trn1.2xlarge": (2, 16, 95),
@@ -43,14 +34,34 @@ class Hardware:
     """For each rank. On a CPU, that is its share of the host's memory."""
     peak_flops: float | None = None
     bfloat16: bool = True
+    measured: MeasuredRates = field(default_factory=MeasuredRates)
+
+    @cached_property
+    def card(self) -> Card | None:
+        return card_in_driver_name(self.name) if self.kind == "cuda" else None
+
+
+def gpu_hardware(
+    name: str, memory_gib: float, bfloat16: bool, count: int, per_node: int
+) -> Hardware:
+    return Hardware("cuda", name, count, per_node, memory_gib, peak_flops(name), bfloat16)
+
+
+def trainium_hardware(
+    kind: Literal["neuron", "xla"], instance: str, count: int, per_node: int
+) -> Hardware:
+    """Every instance of one generation (`trn1`, `trn2`) has the same chips."""
+    gib = next(gib for name, (_, gib, _) in TRAINIUM.items() if name[:4] == instance[:4])
+    return Hardware(kind, instance, count, per_node, gib, peak_flops(instance))
 
 
 def peak_flops(device_name: str) -> float | None:
-    """Of one rank, from a name as the driver or EC2 gives it: `NVIDIA H100 80GB HBM3`."""
-    words = set(re.split(r"[\s-]+", device_name.lower()))
-    for name, (_, teraflops) in GPUS.items():
-        if set(name.lower().split("-")) <= words:
-            return teraflops * 1e12
+    """One rank's peak rate in bfloat16, or in float32 on a GPU that has no bfloat16.
+
+    The name is the one that the driver or EC2 gives, such as `NVIDIA H100 80GB HBM3`.
+    """
+    if card := card_in_driver_name(device_name):
+        return (card.bfloat16_teraflops or card.float32_teraflops) * 1e12
     for name, (_, _, teraflops_each) in TRAINIUM.items():
         if device_name.startswith(name[:4]):
             return teraflops_each * 1e12
@@ -62,12 +73,12 @@ def named_hardware(devices: str, nodes: int | None = None, device: str = "auto")
     counted = re.fullmatch(r"([1-9]\d{0,5})\s*x\s*(.+)", devices.strip().lower())
     count, name = (int(counted[1]), counted[2]) if counted else (1, devices.strip().lower())
     if name in TRAINIUM:
-        ranks, gib, _ = TRAINIUM[name]
+        ranks, _, _ = TRAINIUM[name]
         if counted and nodes not in (None, count):
             raise JobError(f"--devices {devices} is {count} nodes, but --nodes is {nodes}.")
         on_xla = name.startswith("trn1") or device == "xla"
         total = ranks * (nodes or count)
-        return Hardware("xla" if on_xla else "neuron", name, total, ranks, gib, peak_flops(name))
+        return trainium_hardware("xla" if on_xla else "neuron", name, total, ranks)
 
     if nodes and count % nodes:
         raise JobError(f"--nodes {nodes} does not divide the {count} devices of --devices.")
@@ -76,11 +87,11 @@ def named_hardware(devices: str, nodes: int | None = None, device: str = "auto")
         per_node = math.gcd(count, GPUS_PER_NODE)
     if size := re.fullmatch(r"([1-9]\d*(?:\.\d+)?)\s*gi?b", name):
         return Hardware("cuda", f"{size[1]} GiB GPU", count, per_node, float(size[1]))
-    for known, (gib, teraflops) in GPUS.items():
-        if name in (known.lower(), f"{known.lower()}-{gib + 1}gb"):
-            return Hardware("cuda", known, count, per_node, gib, teraflops * 1e12)
+    if known := name_in_table(name):
+        card = CARDS[known]
+        return gpu_hardware(known, card.memory_gib, bool(card.bfloat16_teraflops), count, per_node)
     raise JobError(
         f"--devices {devices} is not known. Give a count and a GPU, as in 8xH100 "
-        f"({', '.join(GPUS)}); a count and a size, as in 1x24GiB; or an instance "
+        f"({', '.join(CARDS)}); a count and a size, as in 1x24GiB; or an instance "
         f"({', '.join(TRAINIUM)})."
     )

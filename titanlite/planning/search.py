@@ -7,20 +7,25 @@ from collections.abc import Iterator
 from titanlite.planning.layouts import Layout, layouts
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
-from titanlite.planning.speed import step_cost
+from titanlite.planning.speed import step_seconds
 from titanlite.planning.workload import Setup, Workload
 from titanlite.trainium.checks import TRN1_RANKS
 
-# The rest is for the driver or the host's own needs, the allocator's gaps and the estimate's error.
-USABLE_SHARE = {"cuda": 0.92, "cpu": 0.8, "neuron": 0.8, "xla": 0.8}
+# The rest is for the allocator's gaps and the estimate's error, and on a CPU for other programs.
+USABLE_SHARE = {"cuda": 0.95, "cpu": 0.8, "neuron": 0.8, "xla": 0.8}
+# Assumed: what a GPU loses outside PyTorch's allocator, however small it is.
+CUDA_CONTEXT_GIB = 0.6
+NCCL_GIB = 0.6
 NEAR_TIE = 1.01  # On an accelerator, a gain this small is not worth any memory.
 CPU_TOKENS = 2_048
 GPU_VALUES = 16_384 * 4_096  # Tokens times width: a larger micro-batch is no faster.
 
 
 def usable_gib(work: Workload) -> float:
-    limit = min(work.hardware.memory_gib, work.job.job.memory_gib or math.inf)
-    return USABLE_SHARE[work.hardware.kind] * limit
+    hardware, available = work.hardware, work.hardware.memory_gib
+    if hardware.kind == "cuda":
+        available -= CUDA_CONTEXT_GIB + NCCL_GIB * (hardware.count > 1)
+    return USABLE_SHARE[hardware.kind] * min(available, work.job.job.memory_gib or math.inf)
 
 
 def peak_gib(work: Workload, setup: Setup) -> float:
@@ -47,9 +52,9 @@ def best_setup(work: Workload) -> Setup:
         # TP then shrinks the global batch, so it is taken only where memory requires it.
         least = min(setup.layout.tensor for setup in fitting)
         fitting = [setup for setup in fitting if setup.layout.tensor == least]
-    best = min(step_cost(work, setup) for setup in fitting)
+    best = min(step_seconds(work, setup) for setup in fitting)
     limit = best * (1 if work.hardware.kind == "cpu" else NEAR_TIE)
-    fastest = [setup for setup in fitting if step_cost(work, setup) <= limit]
+    fastest = [setup for setup in fitting if step_seconds(work, setup) <= limit]
     return min(fastest, key=lambda setup: peak_gib(work, setup))
 
 

@@ -1,52 +1,64 @@
-"""A rough cost of a step, good only for ranking setups. Its unit is one FLOP of a matmul."""
-
-from typing import NamedTuple
+"""An estimate of the seconds that a step takes. It is good enough to rank the ways to run a job."""
 
 from titanlite.planning.workload import Setup, Workload
 
-
-class Costs(NamedTuple):
-    byte_in_node: float
-    byte_across_nodes: float
-    block_launch: float
-
-
-# Assumed, not measured: for an H100 on NVLink and InfiniBand, a core on gloo, and a NeuronCore.
-COSTS = {"cuda": Costs(2_000, 8_000, 3e11), "cpu": Costs(50, 200, 4e8)}
-COSTS["neuron"] = COSTS["xla"] = Costs(1_000, 4_000, 3e10)
-CHEAP_RECOMPUTATION = 0.06  # Of norms, RoPE and SwiGLU, as a share of the matmuls.
-UNHIDDEN_SHARE = 0.25  # Of work that runs behind computation, however much there is of that.
+# Bytes moved for each trained value in an update: its master, gradient, two moments and cast.
+UPDATE_BYTES = 40
+# How often a block's elementwise kernels read or write each activation, in one pass.
+ELEMENTWISE_ACCESSES = 2.5
+# Work that runs behind computation still slows it down, by this share of its own time.
+UNHIDDEN_SHARE = 0.25
 
 
-def step_cost(work: Workload, setup: Setup) -> float:
-    model, size, hardware = work.model, work.value_bytes, work.hardware
-    costs = COSTS[hardware.kind]
+def step_seconds(work: Workload, setup: Setup) -> float:
+    model, size, hardware, rates = work.model, work.value_bytes, work.hardware, work.rates
     replicate, shard, tensor = setup.layout
     whole = work.sizes(tensor).model
     tokens, layers = setup.rows * work.job.training.seq_len, model.num_hidden_layers
-
-    passes = 2 + setup.recomputed / layers  # Forward, the input's gradient, and forward again.
-    compute = 2 * tokens * (passes * whole.all + whole.trained)
-    compute *= 1 + CHEAP_RECOMPUTATION * setup.keeps_only_matmuls
+    compute = _compute_seconds(work, setup)
 
     def sending(amount: float, ranks: int, span: int) -> float:
-        """An all-gather or reduce-scatter among `ranks` that lie within `span` neighbours."""
-        rate = costs.byte_in_node if span <= hardware.per_node else costs.byte_across_nodes
-        return amount * (ranks - 1) / ranks * rate
+        """An all-gather or reduce-scatter among `ranks` ranks that lie within `span` neighbours."""
+        rate = rates.link if span <= hardware.per_node else rates.network
+        return amount * (ranks - 1) / ranks / rate
 
-    def overlapped(cost: float) -> float:
-        return max(cost - compute, UNHIDDEN_SHARE * cost)
+    def overlapped(seconds: float) -> float:
+        """What is added by work that runs at the same time as one micro-batch's computation."""
+        return max(seconds - compute, UNHIDDEN_SHARE * seconds)
 
-    micro_batch = compute + overlapped(
-        layers * costs.block_launch * (1 + (shard > 1) + (tensor > 1))
-    )
+    launches = layers * rates.block_launch * (1 + 2 * (shard > 1) + (tensor > 1))
+    micro_batch = compute + overlapped(launches)
+    passes = 2 + setup.recomputed / layers
     micro_batch += sending(4 * layers * passes * tokens * model.hidden_size * size, tensor, tensor)
     step = sending(2 * 4 * whole.trained / shard, replicate, hardware.count)
-    if shard == 1:  # Otherwise FSDP2's traffic has the place behind computation.
+    if shard == 1:  # Otherwise FSDP2's collectives are the ones that overlap with computation.
         step = overlapped(step)
     if hardware.kind == "xla":  # ZeRO-1 sends once a step.
         step += sending((4 + size) * whole.trained, shard, shard * tensor)
-    else:
+    elif shard > 1:  # FSDP2 gathers the weights twice, and reduce-scatters float32 gradients.
         fsdp_bytes = 2 * size * whole.all + 4 * whole.trained
         micro_batch += overlapped(sending(fsdp_bytes, shard, shard * tensor))
-    return setup.micro_batches * micro_batch + step
+        micro_batch += 2 * fsdp_bytes / rates.memory  # It copies them out of or into a buffer.
+    update = UPDATE_BYTES * whole.trained / shard / rates.memory
+    return setup.micro_batches * micro_batch + step + update
+
+
+def _compute_seconds(work: Workload, setup: Setup) -> float:
+    """One micro-batch's kernels. A sequence is taken to be one example, all trained."""
+    model, rates, tensor = work.model, work.rates, setup.layout.tensor
+    whole, block, _ = work.sizes(tensor)
+    layers, seq_len = model.num_hidden_layers, work.job.training.seq_len
+    queries = model.num_attention_heads * model.head_dim / tensor
+    keys = max(model.num_key_value_heads / tensor, 1) * model.head_dim
+
+    # FLOPs for each token. A matmul runs forward, for its input's gradient, and for its weight's.
+    embedding = model.vocab_size * model.hidden_size / tensor * (not model.tie_word_embeddings)
+    multiplied = whole.all - embedding  # A table that is only looked up takes no matmul.
+    flops = 2 * (2 * multiplied + min(whole.trained, multiplied) + setup.recomputed * block.all)
+    # Causal attention takes 2 * seq_len * queries forward, and 2.5 times as many backward.
+    flops += 2 * seq_len * queries * (3.5 * layers + setup.recomputed)
+
+    activations = (3 * model.intermediate_size + 4 * model.hidden_size) / tensor + queries + keys
+    passes = 2 * layers + (layers if setup.keeps_only_matmuls else setup.recomputed)
+    moved = ELEMENTWISE_ACCESSES * passes * activations * work.value_bytes
+    return setup.rows * seq_len * (flops / rates.matmul + moved / rates.memory)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from titanlite.config.schema import Job
@@ -9,6 +10,7 @@ from titanlite.models.architecture import Architecture
 from titanlite.parallel.roles import parameters
 from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import Layout
+from titanlite.planning.rates import Rates, sustained_rates
 
 
 class Setup(NamedTuple):
@@ -57,6 +59,10 @@ class Workload:
     def value_bytes(self) -> int:
         """Of the compute type."""
         return 2 if self.job.training.mixed_precision_param == "bfloat16" else 4
+
+    @cached_property
+    def rates(self) -> Rates:
+        return sustained_rates(self.hardware, self.job.training.mixed_precision_param or "float32")
 
     def compiles(self, component: str) -> bool:
         settings = self.job.compile
