@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.null_gpu.build import driver_folder
 from tests.null_gpu.cards import CARDS
 
-ROOT = Path(__file__).resolve().parents[2]
+HERE = Path(__file__).resolve().parent
 TRAIN_STEP = "titanlite.training.trainer:Trainer.train_step"
 
 
@@ -32,20 +32,24 @@ def run(
     *,
     ranks=1,
     per_node=8,
+    cards=1,
     memory_mib=None,
     step=TRAIN_STEP,
     kernels=False,
     capture=True,
+    checkout=None,
     env=None,
     cwd=None,
 ):
     """Run `program`, which is what would follow `python`: `["-m", "titanlite", "train", ...]`.
 
-    With several `ranks`, the program runs alone as rank 0 of that many. `step` names the function
-    that takes a step. With `kernels`, each step also lists every kernel's FLOPs and bytes.
+    With several `ranks`, the program runs alone as rank 0 of that many. With several `cards`, it
+    sees that many and may start ranks of its own. `step` names the function that takes a step.
+    With `kernels`, each step also lists every kernel's FLOPs and bytes.
+    `checkout` is where titanlite is imported from, if not from this one.
     """
     folder = driver_folder()
-    described = CARDS[card]._asdict() | {"count": min(ranks, per_node)}
+    described = CARDS[card]._asdict() | {"count": max(cards, min(ranks, per_node))}
     described["memory_mib"] = memory_mib or described["memory_mib"]
     variables = {f"NULL_GPU_{field.upper()}": str(value) for field, value in described.items()}
     variables |= {
@@ -55,16 +59,18 @@ def run(
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-{card}"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "PYTHONPATH": os.environ.get("PYTHONPATH", str(ROOT)),
+        # Otherwise the allocator of torch 2.13 and later asks NVML, which has no stand-in.
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+        "PYTHONPATH": f"{HERE / 'startup'}:{checkout or HERE.parents[1]}",
     }
     if ranks > 1:
-        place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks}
+        place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "NULL_GPU_ALONE": 1}
         place |= {"LOCAL_WORLD_SIZE": described["count"], "MASTER_ADDR": "127.0.0.1"}
         variables |= {name: str(value) for name, value in place.items()}
     with tempfile.NamedTemporaryFile("r") as counts:
         settings = json.dumps({"report": counts.name, "step": step, "kernels": kernels})
         done = subprocess.run(
-            [sys.executable, Path(__file__).with_name("inside"), settings, *program],
+            [sys.executable, HERE / "inside", settings, *program],
             env=os.environ | variables | (env or {}),
             cwd=cwd,
             stdout=subprocess.PIPE if capture else None,

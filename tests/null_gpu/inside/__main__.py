@@ -9,11 +9,9 @@ import sys
 from pathlib import Path
 
 import counting
-import stand_ins
 
 settings, program = json.loads(sys.argv[1]), sys.argv[2:]
 sys.path[0] = "" if program[0] == "-m" else str(Path(program[0]).parent)
-stand_ins.install()
 steps = counting.Steps(settings["step"], settings["kernels"])
 try:
     if program[0] == "-m":

@@ -1,5 +1,9 @@
-"""Replaces the few parts of a program that cannot work without a real device or other ranks."""
+"""Replaces the few parts of a program that cannot work without a real device or other ranks.
 
+This folder is on $PYTHONPATH, so Python runs this file first in the program and in its children.
+"""
+
+import faulthandler
 import os
 import warnings
 
@@ -12,6 +16,7 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 def install():
+    faulthandler.enable()
     # Kernels cannot be timed, so Inductor takes the first configuration of each.
     torch._inductor.config.triton.autotune_pointwise = False
     torch._inductor.config.dynamic_scale_rblock = False
@@ -21,7 +26,7 @@ def install():
         _aten.impl("_scaled_dot_product_cudnn_attention", _attention, "CUDA")
         _aten.impl("_scaled_dot_product_cudnn_attention_backward", _attention_backward, "CUDA")
     np.random.default_rng = lambda seed=None: _NoNormals(np.random.PCG64(seed))
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if "NULL_GPU_ALONE" in os.environ:
         _run_alone()
 
 
@@ -57,3 +62,6 @@ def _run_alone():
         )
 
     dist.init_process_group, dist.new_group = init_process_group, new_host_group
+
+
+install()
