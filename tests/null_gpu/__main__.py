@@ -16,6 +16,7 @@ parser.add_argument("--ranks", type=int, default=1, help="run alone, as rank 0 o
 parser.add_argument("--per-node", type=int, default=8, help="the most ranks on one machine")
 parser.add_argument("--cards", type=int, default=1, help="for a program that starts its own ranks")
 parser.add_argument("--memory-mib", type=int, help="in place of the card's own memory")
+parser.add_argument("--taken-mib", type=int, default=0, help="memory that looks free, but is not")
 parser.add_argument("--step", default=TRAIN_STEP, help="the function that takes a step")
 parser.add_argument("program", nargs="+", help="what would follow `python`")
 

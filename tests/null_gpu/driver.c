@@ -34,6 +34,7 @@ void (*null_on_matmul)(long m, long n, long k, long batch, int input_bytes, int 
 
 static long card(const char *variable) { return atol(getenv(variable)); }
 static size_t total_memory(void) { return (size_t)card("NULL_GPU_MEMORY_MIB") << 20; }
+static size_t taken_memory(void) { return (size_t)card("NULL_GPU_TAKEN_MIB") << 20; }
 static _Thread_local int current_device;
 
 static int attribute(enum cudaDeviceAttr which) {
@@ -130,7 +131,7 @@ int cuMemAddressReserve(void **pointer, size_t bytes) {
 
 // Expandable segments take memory through these two. A handle is just the size.
 int cuMemCreate(size_t *handle, size_t bytes) {
-    if (used + bytes > total_memory()) return OUT_OF_MEMORY;
+    if (taken_memory() + used + bytes > total_memory()) return OUT_OF_MEMORY;
     used += *handle = bytes;
     return SUCCESS;
 }

@@ -34,6 +34,7 @@ def run(
     per_node=8,
     cards=1,
     memory_mib=None,
+    taken_mib=0,
     step=TRAIN_STEP,
     kernels=False,
     capture=True,
@@ -46,11 +47,13 @@ def run(
     With several `ranks`, the program runs alone as rank 0 of that many. With several `cards`, it
     sees that many and may start ranks of its own. `step` names the function that takes a step.
     With `kernels`, each step also lists every kernel's FLOPs and bytes.
-    `checkout` is where titanlite is imported from, if not from this one.
+    `checkout` is where titanlite is imported from, if not from this one. `taken_mib` is memory that
+    the card reports as free but cannot give, as if another program had just taken it.
     """
     folder = driver_folder()
     described = CARDS[card]._asdict() | {"count": max(cards, min(ranks, per_node))}
     described["memory_mib"] = memory_mib or described["memory_mib"]
+    described["taken_mib"] = taken_mib
     variables = {f"NULL_GPU_{field.upper()}": str(value) for field, value in described.items()}
     variables |= {
         "LD_PRELOAD": str(folder / "libcuda.so.1"),
