@@ -33,7 +33,7 @@ job=(--job.config_file "${CONFIG_FILE:-$root/train_configs/debug_model.toml}" "$
 # status 75 for a failure, and kill rank 0 while it closes its files.
 options=(--wait=120 --kill-on-bad-exit=0)
 if [[ -z ${SLURM_NTASKS_PER_NODE:-}${SLURM_NTASKS:-} ]]; then
-    tasks=$("$python" -m titanlite.launch "${job[@]}")
+    tasks=$("$python" -m titanlite.launcher "${job[@]}")
     options+=(--ntasks-per-node="$tasks" --ntasks=$((tasks * SLURM_JOB_NUM_NODES)))
 else
     tasks=${SLURM_NTASKS_PER_NODE:-$(((SLURM_NTASKS - 1) / SLURM_JOB_NUM_NODES + 1))}

@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -67,3 +68,22 @@ def test_a_run_that_fails_has_status_one(capsys):
 
     assert cli.guarded(fail) == 1
     assert capsys.readouterr().err == "error: The disk is full.\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({"LOG_RANK": "1"}, True),
+        ({"RANK": "0", "LOCAL_RANK": "0"}, True),
+        ({"RANK": "1", "LOCAL_RANK": "1"}, False),
+        ({"RANK": "0", "LOCAL_RANK": "0", "TITANLITE_MEETING_FOLDER": "/tmp"}, False),
+    ],
+)
+def test_one_process_gives_the_job_files_notices(job_file, capsys, monkeypatch, variables, shown):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    cli.rank_main([job_file, "--validation.freq=3"])
+    logging.getLogger("titanlite.config").setLevel(logging.NOTSET)
+    cli.set_up_logging()
+    assert bool(capsys.readouterr().err) == shown

@@ -1,16 +1,20 @@
+import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from titanlite import run_folder
 from titanlite.checkpoints import catalog
+from titanlite.checkpoints import identity as identities
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config.load import job_from
+from titanlite.config.schema import MixPart
 from titanlite.errors import JobError
 from titanlite.models.source import open_model
+from titanlite.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -31,19 +35,24 @@ def make_job(**sections):
 
 def identity(job, data="tokens"):
     model = job.model.model_copy(update={"pretrained": None})
-    return run_folder.identity(job, open_model(model).architecture, data=data)
+    return identities.identity(job, open_model(model).architecture, data=data)
 
 
-def run(job, step=5, data="tokens"):
+def run(job, step=5, data="tokens", release=identities.READING_VERSION):
     """Leaves what a run leaves, without tensors."""
-    with run_folder.claim(job, identity(job, data)):
+    with RunFolder(job).claim(identity(job, data)):
         with Path(job.job.dump_folder, "metrics.jsonl").open("a") as metrics:
             metrics.write(f"{step}\n")
         if job.checkpoint.enable:
-            path = catalog.folder_of(job) / f"step-{step}"
+            path = RunFolder(job).checkpoints / f"step-{step}"
             path.mkdir(parents=True)
             progress = {"job": job.model_dump(), "identity": identity(job, data)}
+            progress["reading_version"] = release
             Saved(path, step, None, True, progress, {}, 0).write_manifest(path)
+
+
+def pinned(job):
+    return RunFolder(job).pinned_job()
 
 
 def steps(folder="run"):
@@ -104,16 +113,16 @@ def test_a_starting_checkpoint_counts_by_content_and_may_be_deleted():
 def test_what_a_run_pinned_is_remembered_unless_it_is_given_or_restarted():
     pins = {"data": {"date": "2020-01-02", "revision": "abc"}, "training": {"global_batch_size": 6}}
     run(make_job(**pins))
-    assert run_folder.remembered(make_job()) == make_job(**pins)
-    assert run_folder.remembered(make_job(data={"date": "2021-01-01"})).data.date == "2021-01-01"
-    assert run_folder.remembered(make_job(training={"dataset": "a/b"})).data.revision is None
-    assert run_folder.remembered(make_job(job={"restart": True})).data.date is None
+    assert pinned(make_job()) == make_job(**pins)
+    assert pinned(make_job(data={"date": "2021-01-01"})).data.date == "2021-01-01"
+    assert pinned(make_job(training={"dataset": "a/b"})).data.revision is None
+    assert pinned(make_job(job={"restart": True})).data.date is None
 
 
 def test_a_validation_set_keeps_its_revision_while_it_is_the_same_set():
     run(make_job(validation={"dataset": "a/b", "revision": "abc"}))
     for dataset, revision in [("a/b", "abc"), ("a/c", None)]:
-        job = run_folder.remembered(make_job(validation={"dataset": dataset}))
+        job = pinned(make_job(validation={"dataset": dataset}))
         assert job.validation.revision == revision
 
 
@@ -138,7 +147,7 @@ def test_a_requeued_job_restarts_once(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     for requeues in (1, 2):  # The first attempt died before it reached the folder.
         monkeypatch.setenv("SLURM_RESTART_COUNT", str(requeues))
-        run(run_folder.remembered(make_job(job={"restart": True})), step=requeues)
+        run(pinned(make_job(job={"restart": True})), step=requeues)
     assert (steps("run.1"), steps()) == ([9], [1, 2])
 
 
@@ -181,8 +190,8 @@ def test_a_users_own_job_file_in_the_folder_is_kept():
 HOLDS_THE_FOLDER = """
 import sys
 from titanlite.config.schema import Job
-from titanlite.run_folder import claim
-with claim(Job(job={"dump_folder": "run"}), {}):
+from titanlite.run_folder import RunFolder
+with RunFolder(Job(job={"dump_folder": "run"})).claim({}):
     print("torch" in sys.modules, flush=True)
     sys.stdin.read()
 """
@@ -230,7 +239,70 @@ def test_a_disk_too_small_for_the_run_is_refused(monkeypatch, settings, saved, c
     for step in saved:
         run(job, step)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=checkpoints * 400))
-    run_folder.check_disk(job, 400, 100)
-    run_folder.check_disk(job.updated(checkpoint={"enable": False}), 10**9, 10**9)
+    RunFolder(job).check_disk(400, 100)
+    RunFolder(job.updated(checkpoint={"enable": False})).check_disk(10**9, 10**9)
     with pytest.raises(JobError, match="keep_latest_k"):
-        run_folder.check_disk(job, 401, 100)
+        RunFolder(job).check_disk(401, 100)
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"data": {"mix": [MixPart(dataset="run/mine.jsonl")]}},
+        {"data": {"chat_template": "run/mine.jsonl"}},
+        {"training": {"dataset": "c4", "dataset_path": "run/mine.jsonl"}},
+        {"training": {"dataset": "*/mine.js*"}},
+        {"validation": {"dataset": "run/link.jsonl"}},
+    ],
+)
+def test_restart_moves_nothing_that_the_job_reads(sections):
+    run(make_job())
+    Path("run/mine.jsonl").touch()
+    Path("outside.jsonl").touch()
+    Path("run/link.jsonl").symlink_to("../outside.jsonl")
+    with pytest.raises(JobError, match="holds more than a run"):
+        run(make_job(job={"restart": True}, **sections))
+    assert Path("run/mine.jsonl").exists()
+
+
+def test_two_runs_cannot_share_a_checkpoint_folder_but_a_moved_run_keeps_it(tmp_path):
+    shared = {"folder": str(tmp_path / "shared")}
+    first, second = (make_job(job={"dump_folder": name}, checkpoint=shared) for name in "ab")
+    with RunFolder(first).claim({}), pytest.raises(JobError, match=r"using .*checkpoint\.folder"):
+        run(second)
+    run(first)
+    with pytest.raises(JobError, match="belong to the run in a"):
+        run(second, step=6)
+    shutil.rmtree("b")
+    Path("a").rename("b")
+    run(second, step=6)
+    assert list(catalog.steps_in(tmp_path / "shared")) == [5, 6]
+
+
+def test_a_run_cannot_save_among_another_runs_checkpoints():
+    run(make_job(checkpoint={"enable": False}))
+    with pytest.raises(JobError, match="belong to the run in"):
+        run(make_job(job={"dump_folder": "b"}, checkpoint={"folder": "../run/checkpoint"}))
+
+
+@pytest.fixture
+def older_run():
+    Path("rows.jsonl").touch()
+    job = make_job(training={"dataset": "rows.jsonl"})
+    run(job, release=1)
+    return job
+
+
+def test_an_older_releases_run_resumes_once_although_its_rows_read_differently(older_run):
+    run(older_run, step=6, data="today's tokens")
+    with pytest.raises(JobError, match="training tokens differ"):
+        run(older_run, step=7, data="yet other tokens")
+    assert steps() == [5, 6]
+
+
+def test_an_upgrade_does_not_excuse_the_users_own_change_of_data(older_run):
+    with pytest.raises(JobError, match=r"data\.text: None there"):
+        run(older_run.updated(data={"text": "x"}), step=6, data="other tokens")
+    os.utime("rows.jsonl", (time.time() + 5,) * 2)
+    with pytest.raises(JobError, match=r"rows\.jsonl is newer than the checkpoint"):
+        run(older_run, step=6, data="other tokens")

@@ -80,7 +80,8 @@ def _run_command(argv: list[str]) -> int | None:
 
 
 def _load(args: argparse.Namespace) -> Job:
-    set_up_logging(find_rank().rank)
+    rank = find_rank().rank
+    set_up_logging(rank, shown=rank == 0)
     if MEETING_FOLDER in os.environ:  # Our launcher has given the job file's notices already.
         logging.getLogger("titanlite.config").setLevel(logging.ERROR)
     return load_job(args.job_file, args.overrides)

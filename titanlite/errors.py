@@ -11,3 +11,9 @@ class RunError(JobError):
     """A sound job that could not go on: a full disk, a diverged loss, no memory left."""
 
     status = 1
+
+
+class RestartRanks(RunError):
+    """A rank asks our launcher to stop every rank and start them again, with a smaller plan."""
+
+    status = 76

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from titanlite.checkpoints import atomic, catalog, tensors
+from titanlite import files
+from titanlite.checkpoints import catalog, tensors
 from titanlite.checkpoints.catalog import Saved, find
 from titanlite.checkpoints.store import Checkpoints, load
 from titanlite.config.schema import Checkpoint
@@ -133,7 +134,7 @@ def test_copies_are_written_once_and_shared_out(tmp_path, world):
 
 
 def test_every_rank_hears_of_one_ranks_failure(tmp_path, world):
-    (atomic.draft_of(tmp_path / "step-1") / "__1_0.distcp").mkdir(parents=True)
+    (files.draft_of(tmp_path / "step-1") / "__1_0.distcp").mkdir(parents=True)
 
     def rank_saves(rank, group):
         store = Checkpoints(tmp_path, Checkpoint(), group)
@@ -273,7 +274,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_only_whole_checkpoints(tmp_path):
         for step in steps:
             assert torch.equal(read(find(folder, step)), weights(step))
         save(folder, max(steps) + 1)
-        atomic.clear_leftovers(folder)
+        files.clear_leftovers(folder)
         assert all(name.startswith("step-") for name in names(folder))
         assert torch.equal(read(find(folder)), weights(max(steps) + 1))
     assert seen == {(1,), (1, 2), (2,)}

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from titanlite import launcher
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.launch import launcher
-from titanlite.launch.launcher import launch
+from titanlite.launcher import launch
 
 
 def test_a_single_rank_runs_in_this_process():

@@ -16,7 +16,8 @@ from pathlib import Path
 from titanlite.cli import guarded
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.launch import launcher, ranks, workers
+from titanlite import launcher
+from titanlite.launch import ranks, workers
 from titanlite.launch.signals import StopRequest, log
 
 def ready(*others):

@@ -100,4 +100,4 @@ def test_a_shipped_job_fits_its_instance(name, size, devices, layout):
     hardware = named_hardware(devices)
     plan = make_plan(for_trainium(job, hardware), open_model(job.model).architecture, hardware)
     assert plan.fits
-    assert plan.setup.layout == layout
+    assert plan.layout == layout

@@ -10,7 +10,7 @@ import pytest
 from tests.tiny import tiny_job
 from titanlite.errors import RunError
 from titanlite.trainium.compiler import CompileLog, explained
-from titanlite.trainium.precompile import compile_only
+from titanlite.trainium.precompile import precompile
 
 XLA_ERROR = "Bad StatusOr access: INTERNAL: RunNeuronCCImpl: error condition error != 0" + "\n" * 99
 
@@ -78,14 +78,14 @@ def tool(instance, tmp_path, monkeypatch):
 
 def test_on_xla_the_tool_runs_the_same_command_with_the_cache_of_training(tool, tmp_path):
     job = tool(f'echo "$@" $NEURON_COMPILE_CACHE_URL > {tmp_path}/called; exit 2')
-    assert compile_only(job, ["precompile", "job.toml"], pytest.fail) == 2
+    assert precompile(job, ["precompile", "job.toml"], pytest.fail) == 2
     *command, cache = (tmp_path / "called").read_text().split()
     assert command == [str(tmp_path / "python"), "-m", "titanlite", "precompile", "job.toml"]
     assert cache.startswith(os.environ["TITANLITE_CACHE"])
 
     os.environ.update(NEURON_EXTRACT_GRAPHS_ONLY="1", NGPU="1")  # As the tool calls it.
     rehearsed = []
-    assert compile_only(job, ["precompile", "job.toml"], lambda: rehearsed.append(True)) == 0
+    assert precompile(job, ["precompile", "job.toml"], lambda: rehearsed.append(True) or 0) == 0
     assert rehearsed
 
 
@@ -94,11 +94,11 @@ def test_a_graph_that_the_tool_could_not_compile_fails_the_command(tool, tmp_pat
     module = tmp_path / "neuronxcc-2" / "MODULE_1"
     job = tool(f"mkdir -p {module}; echo NCC_EOOM002 > {module}/model.log")
     with pytest.raises(RunError, match="more memory"):
-        compile_only(job, ["precompile", "job.toml"], pytest.fail)
+        precompile(job, ["precompile", "job.toml"], pytest.fail)
 
 
 def test_the_native_stack_rehearses_in_compile_only_mode(instance, tmp_path):
     instance("trn2.3xlarge", 1, ["neuron"])
     os.environ["NGPU"], seen = "1", {}
-    compile_only(tiny_job(tmp_path, job={"device": "auto"}), [], lambda: seen.update(os.environ))
+    precompile(tiny_job(tmp_path, job={"device": "auto"}), [], lambda: seen.update(os.environ))
     assert seen["TORCH_NEURONX_COMPILE_ONLY"] == "1"

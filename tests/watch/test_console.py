@@ -4,6 +4,7 @@ import re
 import pytest
 
 from titanlite.errors import JobError
+from titanlite.launch.ranks import shown_ranks
 from titanlite.watch import console
 from titanlite.watch.console import progress, set_up_logging
 from titanlite.watch.display import display
@@ -35,33 +36,16 @@ def test_a_message_is_one_line_of_standard_error_as_it_was_written(capsys):
 )
 def test_a_rank_shows_only_errors_unless_it_is_in_log_rank(capsys, monkeypatch, log_rank, expected):
     monkeypatch.setenv("LOG_RANK", log_rank)
-    set_up_logging(rank=1)
+    set_up_logging(rank=1, shown=1 in shown_ranks())
     log.info("news")
     log.error("bad")
     assert capsys.readouterr().err == expected
 
 
-@pytest.mark.parametrize(
-    ("variables", "shown"),
-    [
-        ({"LOG_RANK": "1"}, True),
-        ({"RANK": "0", "LOCAL_RANK": "0"}, True),
-        ({"RANK": "1", "LOCAL_RANK": "1"}, False),
-        ({"RANK": "0", "LOCAL_RANK": "0", "TITANLITE_MEETING_FOLDER": "/tmp"}, False),
-    ],
-)
-def test_one_process_gives_the_job_files_notices(capsys, monkeypatch, variables, shown):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    set_up_logging()
-    log.warning("a key has no effect")
-    assert bool(capsys.readouterr().err) == shown
-
-
 def test_a_log_rank_that_is_not_numbers_is_named(monkeypatch):
     monkeypatch.setenv("LOG_RANK", "first")
     with pytest.raises(JobError, match="LOG_RANK is 'first'"):
-        set_up_logging(rank=1)
+        set_up_logging(rank=1, shown=1 in shown_ranks())
 
 
 def test_the_summary_is_a_line_for_each_label_in_a_log(capsys):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from titanlite.checkpoints import catalog
+from titanlite.checkpoints.identity import differences, identity
 from titanlite.errors import JobError
+from titanlite.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from titanlite.assemble import Inputs
@@ -30,15 +32,17 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
 
 def chosen_checkpoint(inputs: "Inputs", step: Step) -> catalog.Saved | None:
     """None before the first checkpoint. One that another model saved is an error."""
-    job = inputs.job
-    saved = catalog.find(catalog.folder_of(job), step)
+    folder = RunFolder(inputs.job)
+    saved = catalog.find(folder.checkpoints, step)
     if saved is None:
-        log.warning("%s has no checkpoint yet: using the initial weights.", catalog.folder_of(job))
+        log.warning("%s has no checkpoint yet: using the initial weights.", folder.checkpoints)
         return None
+    if folder.job_file.exists():  # Otherwise the folder is only a place to export to.
+        folder.refuse_another_runs_checkpoints(saved)
     if lines := _model_differences(inputs, saved):
         raise JobError(
             f"{saved.path} was not trained on this job's model:\n{lines}Use the run's own "
-            f"settings, which are in {Path(job.job.dump_folder, 'job.toml')}."
+            f"settings, which are in {folder.job_file}."
         )
     if step == "best" and not saved.progress["job"]["checkpoint"]["keep_best"]:
         log.warning("The run had checkpoint.keep_best off: this is the best of those it kept.")
@@ -68,7 +72,6 @@ def initial_checkpoint(inputs: "Inputs", path: str) -> catalog.Saved:
 
 def _model_differences(inputs: "Inputs", saved: catalog.Saved, ignored: Sequence[str] = ()) -> str:
     from titanlite.models.pretrained import base_fingerprint
-    from titanlite.run_folder import differences, identity
 
     job = inputs.job
     counted: tuple[str, ...] = ("model.config.", "lora.rank", "lora.alpha", "lora.targets")

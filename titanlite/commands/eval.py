@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from titanlite.checkpoints.choice import add_step_argument, chosen_checkpoint
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.launch.launcher import launch
+from titanlite.launcher import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

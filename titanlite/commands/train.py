@@ -7,7 +7,7 @@ torchrun, srun or mpiexec it is one rank and starts no others.
 import argparse
 
 from titanlite.config.schema import Job
-from titanlite.launch.launcher import launch
+from titanlite.launcher import launch
 
 
 def run(job: Job, args: argparse.Namespace) -> int:

@@ -28,6 +28,13 @@ def is_path(name: str) -> bool:
     return name.endswith(ends)
 
 
+def input_paths(job: Job) -> Findings:
+    """Each key that may name a file or folder that the job reads, with its value."""
+    for name, value in flatten(job.model_dump(exclude_defaults=True)):
+        if is_path(name) and not name.endswith("folder") and isinstance(value, str):
+            yield name, value
+
+
 def faults(job: Job) -> Findings:
     model, training, validation = job.model, job.training, job.validation
     if model.pretrained and (model.name or model.flavor):

@@ -7,6 +7,7 @@ import tomli_w
 from titanlite.config.keys import shown
 from titanlite.config.schema import Job
 
+JOB_FILE = "job.toml"
 HEADER = "# Every setting of this run. Choices made for the hardware are comments.\n"
 
 

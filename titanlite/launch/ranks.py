@@ -1,9 +1,6 @@
 """Which rank this process is, from what its launcher left in the environment."""
 
 import os
-import re
-import shutil
-import subprocess
 import sys
 import zlib
 from dataclasses import dataclass
@@ -11,9 +8,12 @@ from pathlib import Path
 
 from titanlite.errors import JobError
 from titanlite.launch.interfaces import interface_variables, is_loopback
+from titanlite.launch.slurm import first_slurm_node, in_slurm_step
 
 MEETING_FOLDER = "TITANLITE_MEETING_FOLDER"
 """Set by our own launcher: where its ranks find each other and leave their errors."""
+RESTARTS = "TITANLITE_RESTARTS"
+"""Set by our own launcher: how many times it has restarted the ranks of this command."""
 
 # The variables for the rank, the local rank, the world size and the local world size. An mpiexec
 # that runs inside a Slurm job passes on Slurm's variables too, so these are looked at first.
@@ -25,7 +25,6 @@ LAUNCHERS = {
     "MPICH": ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
     "PALS": ("PALS_RANKID", "PALS_LOCAL_RANKID", "PMI_SIZE", "PALS_LOCAL_SIZE"),
 }
-FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the batch script's step, salloc's shell and the like
 
 
 @dataclass(frozen=True)
@@ -60,15 +59,12 @@ def started_as_rank() -> bool:
     return _place() is not None
 
 
-def is_first_to_read_the_job() -> bool:
-    """Every rank reads the job file, after our launcher if any. Only one gives its notices."""
-    place = _place()
-    return MEETING_FOLDER not in os.environ and not (place and place[0])
-
-
-def in_slurm_step() -> bool:
-    """Under srun. A batch script or an salloc shell has most of Slurm's variables too."""
-    return 0 <= int(os.environ.get("SLURM_STEP_ID", -1)) < FIRST_SPECIAL_SLURM_STEP
+def requested_rank_count() -> int | None:
+    """`$NGPU`, the number of ranks to start on this machine."""
+    text = os.environ.get("NGPU", "").strip()
+    if text and (not text.isdecimal() or int(text) < 1):
+        raise JobError(f"NGPU is {text!r}. Give the number of ranks to start, such as NGPU=2.")
+    return int(text) if text else None
 
 
 def shown_ranks() -> set[int]:
@@ -143,14 +139,8 @@ def _ranks_here(world: str) -> int:
 
 
 def _first_node() -> str:
-    if nodes := os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST"):
-        name = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09,12] is gpu07
-        if not shutil.which("scontrol"):  # in a container
-            return name
-        # A node's name in Slurm need not be a host name.
-        node = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True)
-        found = re.search(r"NodeAddr=(\S+)", node.stdout)
-        return found[1] if found else name
+    if node := first_slurm_node():
+        return node
     if hosts := _pbs_nodes():
         return hosts[0]
     raise JobError(

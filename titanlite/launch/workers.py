@@ -12,12 +12,14 @@ import socket
 import subprocess
 import tempfile
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from titanlite.errors import JobError, RunError
+from titanlite.errors import JobError, RestartRanks, RunError
+from titanlite.files import write_text
 from titanlite.launch.ranks import (
     MEETING_FOLDER,
     Rank,
@@ -26,7 +28,6 @@ from titanlite.launch.ranks import (
     thread_variables,
 )
 from titanlite.launch.signals import STOPPED, StopRequest
-from titanlite.watch.console import console
 
 GRACE_SECONDS = 3
 """How long the other ranks get, after one has failed, to close their files and say their error."""
@@ -71,29 +72,40 @@ def run_workers(command: list[str], count: int, variables: dict[str, str]) -> in
         process.wait()
     if stop.requested and any(rank.returncode == -signal.SIGTERM for rank in ranks):
         raise RunError("Stopped during start-up, with nothing to save.")
+    restarts = [message for status, message in errors.values() if status == RestartRanks.status]
+    if restarts and not stop.requested:
+        raise RestartRanks(restarts[0])  # The other ranks' errors only follow from this one.
     if errors:
         raise _one_error(errors, count)
     return max(rank.returncode for rank in ranks)
 
 
-def report_error(folder: Path, rank: int, status: int, message: str) -> None:
-    """A rank leaves its error to the launcher, which can tell whether the others have the same."""
-    draft = folder / f"draft-{rank}"
-    draft.write_text(json.dumps([status, message]))
-    draft.rename(folder / f"error-{rank}")
+def reporting_to_launcher(rank: int, work: Callable[[], int | None]) -> int:
+    """Call `work` and return its exit status.
+
+    Under our launcher, an error is written to a file instead of being printed, so that the launcher
+    can show it once if several ranks have the same.
+    """
+    if MEETING_FOLDER not in os.environ:
+        return work() or 0
+    try:
+        return work() or 0
+    except JobError as error:
+        status, message = error.status, str(error)
+    except Exception:
+        status, message = 1, traceback.format_exc()
+    write_text(Path(os.environ[MEETING_FOLDER], f"error-{rank}"), json.dumps([status, message]))
+    return status
 
 
 @contextmanager
 def _guarded_group() -> Iterator[tuple[int, Path]]:
     """A process group and a folder, neither of which outlives this block or this process."""
     folder = tempfile.mkdtemp(prefix="titanlite-")
-    try:
-        with subprocess.Popen(
-            ["/bin/sh", "-c", GUARD, folder], stdin=subprocess.PIPE, preexec_fn=os.setpgrp
-        ) as guard:
-            yield guard.pid, Path(folder)
-    finally:
-        console.show_cursor()  # a rank that is killed under its bar leaves it hidden
+    with subprocess.Popen(
+        ["/bin/sh", "-c", GUARD, folder], stdin=subprocess.PIPE, preexec_fn=os.setpgrp
+    ) as guard:
+        yield guard.pid, Path(folder)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:

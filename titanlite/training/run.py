@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
-from pathlib import Path
 
-from titanlite import run_folder
 from titanlite.checkpoints import catalog
+from titanlite.checkpoints.identity import READING_VERSION
 from titanlite.checkpoints.store import Checkpoints
 from titanlite.config.write import job_toml
 from titanlite.errors import JobError
 from titanlite.export.write import export, export_type, is_exported
 from titanlite.parallel.peers import Peers, host_group
+from titanlite.run_folder import RunFolder
 from titanlite.training.chat_tokens import check_chat_tokens
 from titanlite.training.history import Progress
 from titanlite.training.setup import Setup
@@ -29,14 +29,14 @@ EXPORT_SECONDS = 24 * 3600
 class Run:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.job, self.peers = setup, setup.job, setup.peers
-        self.folder = catalog.folder_of(self.job)
-        self.saved = catalog.find(self.folder)
+        self.folder = RunFolder(self.job)
+        self.saved = catalog.find(self.folder.checkpoints)
         self.progress = Progress()
         if self.saved:
             self.progress = Progress(*(self.saved.progress[key.name] for key in fields(Progress)))
         self.saved_step = self.progress.step
         group = host_group(self.job.comm.init_timeout_seconds)
-        self.checkpoints = Checkpoints(self.folder, self.job.checkpoint, group)
+        self.checkpoints = Checkpoints(self.folder.checkpoints, self.job.checkpoint, group)
 
     @property
     def finished(self) -> bool:
@@ -54,9 +54,9 @@ class Run:
         if not self.saved:
             check_chat_tokens(self.setup.inputs, self.setup.corpus.chat_token_ids)
         wide = job.lora.enabled or export_type(self.setup.inputs) == "float32"
-        run_folder.check_disk(job, STATE_BYTES * count.trained, (4 if wide else 2) * count.trained)
+        self.folder.check_disk(STATE_BYTES * count.trained, (4 if wide else 2) * count.trained)
         text = job_toml(job, self.setup.plan.choices)
-        Path(job.job.dump_folder, "job.toml").write_text(text, encoding="utf-8")
+        self.folder.write_job_file(text)
         if job.job.print_config:
             log.info("%s", text)
         show_summary(summary(self.setup, self.saved))
@@ -76,6 +76,8 @@ class Run:
             "updates": round(trainer.engine.updates.item()),
             "job": self.job.model_dump(mode="json"),
             "identity": self.setup.identity,
+            "reading_version": READING_VERSION,
+            "run_folder": str(self.folder.path.resolve()),
         }
         state = trainer.engine.state(not (self.finished and settings.last_save_model_only))
         self.checkpoints.save(step, state, progress, validation_loss, last=last)
@@ -87,7 +89,7 @@ class Run:
         Peers(EXPORT_SECONDS).on_leader(self._export)  # A launcher may end all once one has left.
 
     def _export(self) -> None:
-        saved = catalog.find(self.folder)
+        saved = catalog.find(self.folder.checkpoints)
         if saved and self.job.checkpoint.enable and not is_exported(self.setup.inputs, saved):
             for folder in export(self.setup.inputs, saved):
                 log.info("Wrote %s", folder)
@@ -98,7 +100,8 @@ def claimed(setup: Setup) -> Iterator[Run]:
     """Every rank enters; rank 0 holds the folder's lock for all."""
     peers = setup.peers
     with ExitStack() as stack:
-        peers.on_leader(lambda: stack.enter_context(run_folder.claim(setup.job, setup.identity)))
+        claim = RunFolder(setup.job).claim(setup.identity)
+        peers.on_leader(lambda: stack.enter_context(claim))
         run = Run(setup)
         try:
             yield run

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from titanlite.config.schema import Job
-from titanlite.launch.launcher import launch
 from titanlite.launch.ranks import started_as_rank
 from titanlite.trainium.checks import COMPILE_ONLY
 from titanlite.trainium.compiler import failure, failure_logs
@@ -20,7 +19,16 @@ TOOL = "neuron_parallel_compile"
 
 
 def compile_only(job: Job, argv: Sequence[str], rehearse: Callable[[], None]) -> int:
-    """As `launch`. On Trainium the rehearsal's graphs do not run, and its numbers mean nothing."""
+    from titanlite.launcher import launch
+
+    return precompile(job, argv, lambda: launch(job, argv, rehearse))
+
+
+def precompile(job: Job, argv: Sequence[str], run_trial_steps: Callable[[], int]) -> int:
+    """Call `run_trial_steps`, which is what `titanlite *argv` does, and return the exit status.
+
+    On Trainium the steps' graphs are compiled but not run, so their numbers mean nothing.
+    """
     stack = neuron_stack(job.job.device)
     if stack == "neuron":
         os.environ.setdefault(COMPILE_ONLY["neuron"], "1")
@@ -29,7 +37,7 @@ def compile_only(job: Job, argv: Sequence[str], rehearse: Callable[[], None]) ->
     # wraps a whole machine's ranks: those that srun starts compile each graph as they reach it.
     collecting = os.environ.get(COMPILE_ONLY["xla"]) == "1"
     if stack != "xla" or not tool or collecting or started_as_rank():
-        return launch(job, argv, rehearse)
+        return run_trial_steps()
     os.environ.update(neuron_environment(job, nodes=1))
     began = time.time()
     command = [tool, sys.executable, "-m", "titanlite", *argv]

@@ -12,8 +12,6 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from titanlite.launch.ranks import is_first_to_read_the_job, shown_ranks
-
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
@@ -43,9 +41,8 @@ class ConsoleHandler(logging.Handler):
             self.handleError(record)
 
 
-def set_up_logging(rank: int | None = None, color: bool = True) -> None:
-    """Show the package's messages; on a rank that is not in `$LOG_RANK`, only its errors."""
-    shown = is_first_to_read_the_job() if rank is None else rank in shown_ranks()
+def set_up_logging(rank: int = 0, shown: bool = True, color: bool = True) -> None:
+    """Print the package's messages. A rank that is not `shown` prints only its errors."""
     handler = ConsoleHandler()
     handler.setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else None))
     for name in ("titanlite", "__main__"):  # the second is a module that is run with -m
