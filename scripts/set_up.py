@@ -2,12 +2,16 @@
 
 The Python that runs this is the active one. It is used if it has all that is needed, and is never
 changed. Otherwise packages go into a virtual environment in the checkout, which borrows the active
-Python's torch if there is one. Only the standard library can be counted on here.
+Python's torch if there is one. If there is none, the build of torch that fits the machine's GPU and
+driver is installed; $UV_TORCH_BACKEND, such as cu126 or rocm7.2, chooses another.
+
+This script runs before anything is installed, so it can count only on the standard library.
 """
 
 import argparse
 import fcntl
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -19,6 +23,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TESTED_VERSIONS = ROOT / "scripts" / "tested-versions.txt"
 BORROWED = "borrowed-packages.pth"
+# PyPI's torch is built for CUDA 13, which needs this NVIDIA driver and this compute capability.
+PYPI_DRIVER, PYPI_CAPABILITY = 580, 7.5
+ROCM_TOOLS = "/opt/rocm/bin"  # ROCm's installer does not always put them on the PATH.
 
 
 def main():
@@ -115,14 +122,57 @@ def install(venv, extras):
     if borrowed_packages():
         for folder in venv.glob("lib/python*/site-packages"):
             (folder / BORROWED).write_text(borrowed_packages())
-    ask = "from importlib.metadata import version; print(version('torch'))"
-    torch = subprocess.run([python, "-c", ask], capture_output=True, text=True).stdout.strip()
+    os.environ["PATH"] += os.pathsep + ROCM_TOOLS
+    torch = installed_torch(python)
     if torch and (borrowed_packages() or torch.split("+")[0] != tested_torch()):
         versions = [f"torch=={torch}"]  # pip fails rather than replace it
     else:
         versions = ["--constraint", TESTED_VERSIONS]
+        if backend := torch_backend():
+            install_torch(python, backend)
     project = f"{ROOT}[{','.join(extras)}]" if extras else ROOT
     run(python, "-m", "pip", "install", "--editable", project, *versions)
+
+
+def torch_backend():
+    """The value for uv's `--torch-backend`, or None where pip's own choice of torch is right."""
+    if backend := os.environ.get("UV_TORCH_BACKEND"):
+        return backend
+    listing = output_of("nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv")
+    if gpus := re.findall(r"^(\d+)[\d.]*, (\d+\.\d+)$", listing, re.MULTILINE):
+        if any(float(capability) < PYPI_CAPABILITY for _, capability in gpus):
+            return "cu126"  # uv looks only at the driver, and later builds have dropped these GPUs.
+        return None if int(gpus[0][0]) >= PYPI_DRIVER else "auto"
+    if re.search(r"^gfx(?!000)", output_of("rocm_agent_enumerator"), re.MULTILINE):  # 000 is a CPU.
+        return "auto"
+    return None
+
+
+def install_torch(python, backend):
+    """uv knows which of PyTorch's own package indexes has the build for each driver and GPU."""
+    run(python, "-m", "pip", "install", "uv", "--constraint", TESTED_VERSIONS)
+    uv = [python, "-m", "uv", "pip", "install", "--python", python, "--torch-backend", backend]
+    run(*uv, "torch", "--constraint", TESTED_VERSIONS)
+    if backend == "auto" and installed_torch(python).endswith("+cpu"):
+        print(
+            f"warning: no build of torch {tested_torch()} supports this GPU and driver, so the one "
+            f"for CPUs was installed. Update the driver, delete {python.parent.parent} and run "
+            "this again.",
+            file=sys.stderr,
+        )
+
+
+def installed_torch(python):
+    """The version of the torch that `python` sees, or an empty string."""
+    ask = "from importlib.metadata import version; print(version('torch'))"
+    return output_of(python, "-c", ask).strip()
+
+
+def output_of(*command):
+    """What the command prints, or an empty string if it is not installed."""
+    if not shutil.which(command[0]):
+        return ""
+    return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def tested_torch():
