@@ -1,9 +1,12 @@
 """Time titanlite and its peers on the same work, and write the performance page's tables.
 
-python benchmarks/compare.py [WORKLOAD ...] [--peers PYTHON] [--small]
+python benchmarks/compare.py [WORKLOAD ...] [--only LABEL ...] [--peers PYTHON] [--small]
 
-With no workload, it runs all that this machine can. The peers live in an environment of their own:
-`trl peft` for c, `unsloth` for a and a-dolly, `torchtitan==0.2.2 torchao` for b.
+With no workload, it runs all that this machine can. Results are saved after every run, and those
+of `--only` join the ones already saved, so a long workload can be split over several commands.
+
+The peers live in an environment of their own: `trl peft` for c, `unsloth` for a and a-dolly, and
+`torchtitan==0.2.2 torchao` for b.
 """
 
 import argparse
@@ -21,7 +24,9 @@ from pathlib import Path
 
 from measure import PEERS, measure
 from report import write_report
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Run, Workload
+
+from titanlite.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = {
@@ -54,50 +59,89 @@ def cpu_name() -> str:
     return f"{named[1] if named else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
-def compare(name: str, args: argparse.Namespace, folder: Path) -> dict:
+def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> list[str]:
+    """Run a workload in `folder`, and keep its results in `saved`. Returns the runs that failed."""
     workload = WORKLOADS[name](args)
-    tools = dict.fromkeys(run.tool for run in workload.runs)
+    chosen = [run for run in workload.runs if not args.only or run.label in args.only]
     gpu = args.gpu and name not in ("c", "muon-cpu")
-    result = {
-        "title": workload.title,
-        "figure": workload.figure,
-        "command": f"python benchmarks/compare.py {name}" + " --peers PYTHON" * (len(tools) > 1),
-        "date": datetime.date.today().isoformat(),
-        "hardware": args.gpu_name if gpu else cpu_name(),
-        "versions": [
-            versions(sys.executable if t == "titanlite" else args.peers, t) for t in tools
-        ],
-        "runs": {},
-        "failed": [],
-    }
+    result = starting_result(name, workload, chosen, args.gpu_name if gpu else cpu_name(), args)
+    if args.only and saved.exists():
+        result = joined(json.loads(saved.read_text()), result, args.only, saved)
     workload.prepare(folder)
     if (folder / "model").exists() and not any((folder / "model").glob("*.safetensors")):
         ask(args.peers, PEERS / "random_weights.py", folder=folder)
 
-    runs, adapters = result["runs"], {}
-    for number, run in enumerate(itertools.chain(workload.runs, workload.more(runs))):
+    def save() -> None:
+        if runs:
+            write_text(saved, json.dumps(result, indent=1) + "\n")
+
+    runs, adapters, failed = result["runs"], {}, []
+    follow_ups = [] if args.only else workload.more(runs)
+    for number, run in enumerate(itertools.chain(chosen, follow_ups)):
         print(f"== {name}: {run.label}", file=sys.stderr)
         try:
             figures = measure(run, folder, f"run-{number}", args.peers, gpu)
-        except subprocess.CalledProcessError:  # Such as out of memory: the rest still count.
+        except (
+            subprocess.CalledProcessError
+        ):  # It may be out of memory. The other runs still count.
+            failed.append(run.label)
             result["failed"].append(run.label)
-            continue
-        settings = dict(run.settings)
-        if Path(settings.get("training.dataset", "")).is_absolute():
-            settings["training.dataset"] = Path(settings["training.dataset"]).name
-        runs[run.label] = {"tool": run.tool, "settings": settings, **figures}
-        adapters[run.label] = f"run-{number}/adapter"
+        else:
+            settings = dict(run.settings)
+            if Path(settings.get("training.dataset", "")).is_absolute():
+                settings["training.dataset"] = Path(settings["training.dataset"]).name
+            runs[run.label] = {"tool": run.tool, "settings": settings, **figures}
+            adapters[run.label] = f"run-{number}/adapter"
+        save()
 
     if name == "c":
         scores = ask(args.peers, PEERS / "score.py", *adapters.values(), folder=folder)
         before, *losses = json.loads(scores)
         for label, loss in zip(adapters, losses, strict=True):
             runs[label] |= {"validation_loss": loss, "gain": before - loss}
-    return result
+        save()
+    return failed
 
 
-def data_set(name: str) -> str:
-    """Runs start in another folder."""
+def starting_result(
+    name: str, workload: Workload, chosen: list[Run], hardware: str, args: argparse.Namespace
+) -> dict:
+    """What the page says about a workload, before any run has been added."""
+    has_peers = any(run.tool != "titanlite" for run in workload.runs)
+    return {
+        "title": workload.title,
+        "figure": workload.figure,
+        "command": f"python benchmarks/compare.py {name}" + " --peers PYTHON" * has_peers,
+        "date": datetime.date.today().isoformat(),
+        "hardware": hardware,
+        "versions": [
+            versions(sys.executable if tool == "titanlite" else args.peers, tool)
+            for tool in dict.fromkeys(run.tool for run in chosen)
+        ],
+        "runs": {},
+        "failed": [],
+    }
+
+
+def joined(earlier: dict, new: dict, labels: list[str], saved: Path) -> dict:
+    """`new`, with the earlier results of every run but those in `labels`."""
+    for key in ("hardware", "title"):
+        if earlier[key] != new[key]:
+            sys.exit(
+                f"{saved} has results for {earlier[key]!r}, which cannot be compared with ones for "
+                f"{new[key]!r}. Move that file away, or run the whole workload."
+            )
+    return new | {
+        "date": ", ".join(dict.fromkeys([*earlier["date"].split(", "), new["date"]])),
+        "versions": earlier["versions"]
+        + [v for v in new["versions"] if v not in earlier["versions"]],
+        "runs": {label: run for label, run in earlier["runs"].items() if label not in labels},
+        "failed": [label for label in earlier["failed"] if label not in labels],
+    }
+
+
+def path_or_name(name: str) -> str:
+    """A path is made absolute, because the runs start in another folder."""
     return str(Path(name).resolve()) if Path(name).exists() else name
 
 
@@ -107,16 +151,25 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--only", nargs="+", default=[], metavar="LABEL", help="just these runs of one workload")
     add("--peers", default=sys.executable, metavar="PYTHON", help="the peers' Python")
     add("--small", action="store_true", help="rehearse on tiny inputs; nothing is published")
     add("--report", action="store_true", help="only write the page, from the kept results")
-    add("--dolly", type=data_set, default="databricks/databricks-dolly-15k", help="for c, a-dolly")
-    add("--text", type=data_set, default="python_docs", help="for precision and muon-cpu")
-    add("--corpus", type=data_set, default="c4", help="70 million tokens or more, for muon-gpu")
+    add(
+        "--dolly",
+        type=path_or_name,
+        default="databricks/databricks-dolly-15k",
+        help="for c, a-dolly",
+    )
+    add("--tokenizer", type=path_or_name, help="for a-dolly, in place of Qwen3's from the Hub")
+    add("--text", type=path_or_name, default="python_docs", help="for precision and muon-cpu")
+    add("--corpus", type=path_or_name, default="c4", help="70 million tokens or more, for muon-gpu")
     add("--trl-rate", type=float, default=4.3e-4, help="in c, to match titanlite's gain")
     args = parser.parse_args(argv)
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(WORKLOADS)}")
+    if args.only and len(args.workloads) != 1:
+        parser.error("--only needs one workload, named before it")
     if not (peers := shutil.which(args.peers)):
         parser.error(f"--peers {args.peers} is not a program")
     args.peers = str(Path(peers).absolute())  # Resolving the link would leave its environment.
@@ -130,6 +183,10 @@ def main() -> int:
     possible = [n for n, make in WORKLOADS.items() if args.gpu or args.small or not make(args).gpu]
     if impossible := set(args.workloads) - set(possible):
         sys.exit(f"No GPU was found for {', '.join(sorted(impossible))}. --small rehearses here.")
+    if args.only:
+        labels = [run.label for run in WORKLOADS[args.workloads[0]](args).runs]
+        if unknown := [label for label in args.only if label not in labels]:
+            sys.exit(f"{args.workloads[0]} has no run {unknown[0]!r}. Its runs are {labels}.")
     results, page = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md"
     if args.small:
         results = ROOT / "outputs" / "rehearsal"
@@ -141,10 +198,8 @@ def main() -> int:
     failed = []
     for name in [] if args.report else args.workloads or possible:
         with tempfile.TemporaryDirectory() as folder:
-            result = compare(name, args, Path(folder))
-        if result["runs"]:
-            (results / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
-        failed += [f"{name}: {label}" for label in result["failed"]]
+            labels = compare(name, args, Path(folder), results / f"{name}.json")
+        failed += [f"{name}: {label}" for label in labels]
     write_report(results, page)
     print(f"Wrote {page}", *(f"Failed, {label}" for label in failed), sep="\n")
     return int(bool(failed))

@@ -135,7 +135,7 @@ def lora(args: Namespace) -> Workload:
 
 def lora_on_dolly(args: Namespace) -> Workload:
     def prepare(folder: Path) -> None:
-        tokenizer = f"{SMOL}-Instruct" if args.small else "Qwen/Qwen3-8B"
+        tokenizer = args.tokenizer or (f"{SMOL}-Instruct" if args.small else "Qwen/Qwen3-8B")
         inputs.model_without_weights(folder, _sized(args, QWEN3), tokenizer)
         inputs.conversations(folder, args.dolly, *((96, 160) if args.small else (2048, 1400)))
 
@@ -143,6 +143,7 @@ def lora_on_dolly(args: Namespace) -> Workload:
     short_rows = {"training.seq_len": 512} if args.small else {}
     runs = [Run("titanlite", job | short_rows), _unsloth(args, "Unsloth", max_length=2048)]
     title = "A's model on 1,400 Dolly examples, loss on answers, each tool's default batches"
+    title += ", with a tokenizer other than its own" if args.tokenizer else ""
     return Workload(title, "tokens_per_second", runs, prepare)
 
 
@@ -277,10 +278,10 @@ def muon(args: Namespace, gpu: bool) -> Workload:
         """Halve or double each rate until both its neighbours are worse; then vary Muon's steps."""
         for name, share in shares.items():
             for _ in range(MOST_MORE_RATES):
-                losses = _losses_by_rate(results, name)
-                best = min(losses, key=losses.get, default=FIRST_RATE)
-                if untried := [rate for rate in (best / 2, best * 2) if rate not in losses]:
+                best, tried = _best_rate(results, name), _losses_by_rate(results, name)
+                if untried := [rate for rate in (best / 2, best * 2) if rate not in tried]:
                     yield run(name, untried[0], share)
+        best = _best_rate(results, "Muon")
         for share in (0.4,) if muon_and_adamw(results)[0] else (0.7, 0.85, 1):
             yield run("Muon", best, share)
             if muon_and_adamw(results)[0]:
@@ -290,6 +291,11 @@ def muon(args: Namespace, gpu: bool) -> Workload:
     runs = [run(name, FIRST_RATE * k, share) for name, share in shares.items() for k in (1, 2)]
     title = f"Muon against AdamW: {'size s' if gpu else '4 layers, 128 wide, on bytes'}"
     return Workload(title, "training_seconds", runs, gpu=gpu, more=tuning)
+
+
+def _best_rate(results: dict, name: str) -> float:
+    losses = _losses_by_rate(results, name)
+    return min(losses, key=losses.get, default=FIRST_RATE)
 
 
 def _losses_by_rate(results: dict, name: str) -> dict[float, float]:

@@ -1,5 +1,6 @@
 """The comparison's jobs are sound, and its page says what the results say. Nothing is timed."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -96,3 +97,39 @@ def test_the_page_is_written_from_the_results_between_its_markers(tmp_path):
     assert "| Muon, 0.9M parameters, CPU | AdamW | 1.4x | 1.25x |" in text
     assert "| titanlite | 1,500 | 3.000 | 2.500 |" in text and "| lost | failed |" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_rate_search_counts_its_last_run():
+    """The loss falls with every doubling, so the search uses all of its extra runs."""
+    sweep, results = workload("muon-cpu"), {}
+    for run in itertools.chain(sweep.runs, sweep.more(results)):
+        loss = 1 / run.settings["optimizer.lr"]
+        figures = {"validation_loss": loss, "training_seconds": 1}
+        results[run.label] = {"settings": run.settings, **figures}
+    assert list(results)[-2:] == ["Muon, 0.064, 165 steps", "Muon, 0.064, 120 steps"]
+
+
+def test_runs_from_several_commands_accumulate_and_outlast_a_kill(tmp_path, monkeypatch):
+    def measured(run, *_):
+        if run.label == "torchtitan, float8":
+            raise KeyboardInterrupt
+        return {"tokens_per_second": next(speeds)}
+
+    def command(*labels, gpu="H100"):
+        args = compare.parse(["b", "--small", "--only", *labels])
+        args.gpu, args.gpu_name = True, gpu
+        compare.compare("b", args, tmp_path, saved)
+
+    speeds, saved = itertools.count(1), tmp_path / "b.json"
+    monkeypatch.setattr(compare, "measure", measured)
+    monkeypatch.setattr(compare, "versions", lambda python, tool: {tool: "1"})
+    command("titanlite", "titanlite, float8")
+    with pytest.raises(KeyboardInterrupt):
+        command("titanlite", "torchtitan", "torchtitan, float8")
+    with pytest.raises(SystemExit, match="cannot be compared"):
+        command("titanlite", gpu="A100")
+
+    result = json.loads(saved.read_text())
+    kept = {label: run["tokens_per_second"] for label, run in result["runs"].items()}
+    assert kept == {"titanlite, float8": 2, "titanlite": 3, "torchtitan": 4}
+    assert result["versions"] == [{"titanlite": "1"}, {"torchtitan": "1"}]
