@@ -1,0 +1,1 @@
+"""`titanlite check`: tiny jobs on this machine's devices, compared with the CPU."""
