@@ -6,7 +6,7 @@ from typing import Any
 
 from titanlite.assemble import Inputs
 from titanlite.data.examples.encoder import Encoder
-from titanlite.models.source import read_json
+from titanlite.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """Where a job's model comes from: a Hub id, a folder, a `config.json` or a built-in size."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from titanlite import hub
 from titanlite.config.schema import Model
 from titanlite.errors import JobError
+from titanlite.files import read_json
 from titanlite.models.architecture import Architecture, read_architecture
 from titanlite.models.sizes import DEBUG, SIZES
 
@@ -68,13 +68,6 @@ def open_model(model: Model) -> ModelSource:
         read_architecture(config, model.config, origin),
         model.hf_assets_path or ("bytes" if flavor == DEBUG else None),
     )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise JobError(f"Cannot read {path} as a JSON object: {error}") from None
 
 
 def _built_in(family: str, flavor: str) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Bytes, tiktoken and SentencePiece, each rebuilt as a `tokenizers.Tokenizer` with the same ids."""
 
-import base64
+import hashlib
+from pathlib import Path
 from typing import Any
 
+from tiktoken.load import load_tiktoken_bpe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 BEGIN, END = "<|begin_of_text|>", "<|end_of_text|>"
@@ -30,9 +32,9 @@ def from_bytes() -> Tokenizer:
     return _byte_level({bytes([byte]): byte for byte in range(256)}, [BEGIN, END])
 
 
-def from_tiktoken(content: bytes) -> Tokenizer:
-    lines = (line.split() for line in content.splitlines() if line)
-    ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+def from_tiktoken(file: Path) -> Tokenizer:
+    # tiktoken caches a file by its path. Given the hash, it notices when the file has changed.
+    ranks = load_tiktoken_bpe(str(file), hashlib.sha256(file.read_bytes()).hexdigest())
     return _byte_level(ranks, _LLAMA3_SPECIAL)
 
 

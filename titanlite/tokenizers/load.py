@@ -1,6 +1,5 @@
 """Find a tokenizer's files, and read them as Transformers does."""
 
-import json
 import logging
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ from tokenizers import pre_tokenizers
 
 from titanlite import hub
 from titanlite.errors import JobError
+from titanlite.files import read_json
 from titanlite.tokenizers import convert
 from titanlite.tokenizers.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
         return Tokenizer(convert.from_bytes(), named, adds_bos=True)
     file = _vocabulary_file(name, revision)
     try:
-        backend, config = _read_vocabulary(file.read_bytes())
+        backend, config = _read_vocabulary(file)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise JobError(
             f"{file} cannot be read as a tokenizer.json, tiktoken or SentencePiece file: {error}"
@@ -84,11 +84,12 @@ def _vocabulary_file(name: str, revision: str | None) -> Path:
     )
 
 
-def _read_vocabulary(content: bytes) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+def _read_vocabulary(file: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """Told apart by content, because Llama 2 and Llama 3 both call theirs tokenizer.model."""
+    content = file.read_bytes()
     if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", content):
         named = {"bos_token": convert.BEGIN, "eos_token": convert.END}
-        return convert.from_tiktoken(content), named
+        return convert.from_tiktoken(file), named
     if re.match(rb"(\xef\xbb\xbf)?\s*\{", content):
         return tokenizers.Tokenizer.from_str(content.decode("utf-8-sig")), {}
     return convert.from_sentencepiece(content)
@@ -102,10 +103,7 @@ def _read(file: Path) -> str:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_read(file))) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise JobError(f"{file} is not a JSON object: {error}") from error
+    return read_json(file) if file.is_file() else {}
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
