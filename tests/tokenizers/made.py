@@ -56,7 +56,7 @@ def tiktoken_file(path):
     return path
 
 
-def sentencepiece_file(path, like_llama):
+def sentencepiece_file(path, like_llama, **options):
     llama = {
         "model_type": "bpe",
         "byte_fallback": True,
@@ -73,5 +73,6 @@ def sentencepiece_file(path, like_llama):
             num_threads=1,
             minloglevel=2,
             **(llama if like_llama else {}),
+            **options,
         )
     return path

@@ -10,6 +10,7 @@ from titanlite.errors import JobError
 from titanlite.files import read_json
 from titanlite.models.architecture import Architecture, read_architecture
 from titanlite.models.sizes import DEBUG, SIZES
+from titanlite.tokenizers.load import holds_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -55,7 +56,7 @@ def open_model(model: Model) -> ModelSource:
         origin = f"{model.pretrained}/config.json"
         architecture = read_architecture(read_json(folder / "config.json"), model.config, origin)
         # A folder may hold weights alone, which is enough for data that is already `input_ids`.
-        bare = commit is None and not any(folder.glob("**/tokenizer.*"))
+        bare = commit is None and not holds_tokenizer(folder)
         tokenizer = model.hf_assets_path or (None if bare else model.pretrained)
         return ModelSource(architecture, tokenizer, model.pretrained, commit, folder)
 

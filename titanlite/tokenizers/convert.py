@@ -1,4 +1,4 @@
-"""Bytes, tiktoken and SentencePiece, each rebuilt as a `tokenizers.Tokenizer` with the same ids."""
+"""Other tokenizer formats, each rebuilt as a `tokenizers.Tokenizer` that gives the same ids."""
 
 import hashlib
 from pathlib import Path
@@ -7,14 +7,30 @@ from typing import Any
 from tiktoken.load import load_tiktoken_bpe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-BEGIN, END = "<|begin_of_text|>", "<|end_of_text|>"
+from titanlite.errors import JobError
+
+BEGIN, END = "<|begin_of_text|>", "<|end_of_text|>"  # Llama 3's.
+END_OF_TEXT = "<|endoftext|>"  # GPT-2's and Qwen's.
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # How SentencePiece writes a space.
 
-# A tiktoken file holds only ranks. Llama 3's word pattern and special tokens go with it.
-_LLAMA3_WORDS = (
+# The patterns that split text into words. Llama 3 groups up to three digits, and Qwen none.
+LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
+
+# A tiktoken file holds neither its pattern nor its special tokens. The published vocabularies that
+# do not use Llama 3's are recognized by their number of tokens.
+_QWEN_SIZE = 151_643
+_QWEN_SPECIAL = [END_OF_TEXT, "<|im_start|>", "<|im_end|>"]
+_OTHER_PATTERNS = {
+    50_256: "r50k_base",
+    50_280: "p50k_base",
+    163_584: "Kimi",
+    199_998: "o200k_base",
+    200_000: "Llama 4",
+}
 _RESERVED = [f"<|reserved_special_token_{number}|>" for number in range(248)]
 _LLAMA3_SPECIAL = [
     *(BEGIN, END, *_RESERVED[:2], "<|finetune_right_pad_id|>", _RESERVED[2]),
@@ -29,31 +45,58 @@ _PRINTABLE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 def from_bytes() -> Tokenizer:
     """A token for each byte, with the byte's value as its id; then BOS and the stop token."""
-    return _byte_level({bytes([byte]): byte for byte in range(256)}, [BEGIN, END])
+    return _byte_level({bytes([byte]): byte for byte in range(256)}, [BEGIN, END], LLAMA3_WORDS)
 
 
-def from_tiktoken(file: Path) -> Tokenizer:
+def from_merges(vocab: Path, merges: Path) -> Tokenizer:
+    """From GPT-2's pair of files, `vocab.json` and `merges.txt`."""
+    tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def from_tiktoken(file: Path, listed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer and its named tokens. `listed` has its settings' special tokens, by id."""
     # tiktoken caches a file by its path. Given the hash, it notices when the file has changed.
     ranks = load_tiktoken_bpe(str(file), hashlib.sha256(file.read_bytes()).hexdigest())
-    return _byte_level(ranks, _LLAMA3_SPECIAL)
+    if other := _OTHER_PATTERNS.get(len(ranks)):
+        raise JobError(
+            f"{file} has the size of {other}'s vocabulary, and a tiktoken file does not say how to "
+            "split words for it. Name that tokenizer's tokenizer.json in model.hf_assets_path."
+        )
+    qwen = len(ranks) == _QWEN_SIZE
+    ids = range(len(ranks), max(listed, default=0) + 1)
+    special = [listed.get(number, f"<|reserved_token_{number}|>") for number in ids]
+    special = special or (_QWEN_SPECIAL if qwen else _LLAMA3_SPECIAL)
+    tokenizer = _byte_level(ranks, special, QWEN_WORDS if qwen else LLAMA3_WORDS)
+    if qwen:
+        tokenizer.normalizer = normalizers.NFC()
+    named = {"eos_token": END_OF_TEXT} if qwen else {"bos_token": BEGIN, "eos_token": END}
+    return tokenizer, {role: token for role, token in named.items() if token in special}
 
 
-def _byte_level(ranks: dict[bytes, int], special: list[str]) -> Tokenizer:
+def word_splitter(pattern: str, prefix_space: bool = False) -> pre_tokenizers.PreTokenizer:
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+    return pre_tokenizers.Sequence([words, as_bytes])
+
+
+def _byte_level(ranks: dict[bytes, int], special: list[str], pattern: str) -> Tokenizer:
     vocab = {token.decode("latin-1").translate(_PRINTABLE): rank for token, rank in ranks.items()}
     tokenizer = Tokenizer(models.BPE(vocab, _merges(vocab), ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = word_splitter(pattern)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     return tokenizer
 
 
 def _merges(ranks: dict[str, Any]) -> list[tuple[str, str]]:
-    """Both libraries join the neighbours whose join ranks lowest, however it is split."""
+    """BPE merges for a ranked vocabulary: every way to cut each token into two others.
+
+    tiktoken and SentencePiece join the two neighbours that make the lowest-ranked token, whichever
+    way it is cut. So `abc` gives both `(a, bc)` and `(ab, c)`, if those parts are tokens.
+    """
     return [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)
@@ -83,9 +126,7 @@ def from_sentencepiece(content: bytes) -> tuple[Tokenizer, dict[str, str]]:
         tokenizer = Tokenizer(models.BPE(vocab, _merges(ranks), fuse_unk=True, **unknown))
 
     tokenizer.normalizer = _normalizer(proto.normalizer_spec)
-    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    prefix = decoders.Strip(" ", left=int(proto.normalizer_spec.add_dummy_prefix))
-    tokenizer.decoder = decoders.Sequence([*decoding, prefix])
+    tokenizer.decoder = sentencepiece_decoder(proto.normalizer_spec.add_dummy_prefix)
     tokenizer.add_tokens(
         [
             AddedToken(piece.piece, normalized=False, special=piece.type != kinds.USER_DEFINED)
@@ -94,6 +135,12 @@ def from_sentencepiece(content: bytes) -> tuple[Tokenizer, dict[str, str]]:
         ]
     )
     return tokenizer, {name: pieces[number] for name, number in named.items() if number >= 0}
+
+
+def sentencepiece_decoder(strips_prefix: bool) -> decoders.Decoder:
+    """`strips_prefix` removes the space that encoding puts before the first word."""
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=int(strips_prefix))])
 
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:

@@ -6,7 +6,7 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from titanlite.tokenizers.convert import SPACE
+
 Span = tuple[int, int]
+
+SENTENCEPIECE_FILE = "tokenizer.model"
 
 # The library takes about a hundred bytes of memory for each character that it is given.
 PIECE_CHARS = 1 << 17
@@ -41,6 +45,8 @@ class Tokenizer:
     adds_bos: bool
     """Whether a document starts with `bos_token`. Many tokenizers name one and never add it."""
     chat_template: str | None = None
+    sentencepiece: bytes | None = field(default=None, repr=False)
+    """The SentencePiece model that came with it. It is only passed on to the export."""
 
     @cached_property
     def vocab_size(self) -> int:
@@ -65,6 +71,12 @@ class Tokenizer:
     def fingerprint(self) -> str:
         state = self.backend.to_str() + json.dumps([self.named, self.adds_bos], sort_keys=True)
         return hashlib.sha256(state.encode()).hexdigest()
+
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy that matches each of `tokens` whole. Those that it lacks get the next free ids."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens([token for token in tokens if token not in self.added])
+        return replace(self, backend=backend)
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
@@ -135,13 +147,21 @@ class Tokenizer:
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, self.bos_id)]
             )
-        config = {
+        config: dict[str, Any] = {
             # A model's own class would rebuild the pipeline; this one takes the file as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             **self.named,
         }
+        if self.sentencepiece:
+            # llama.cpp builds its vocabulary from this file and these settings. From
+            # tokenizer.json it would lack the pieces' scores, and split words differently.
+            (folder / SENTENCEPIECE_FILE).write_bytes(self.sentencepiece)
+            added = sorted(backend.get_added_tokens_decoder().items())
+            config["added_tokens_decoder"] = {n: token.__getstate__() for n, token in added}
+            config["add_bos_token"] = self.adds_bos
+            config["add_prefix_space"] = self.backend.encode("a").tokens[0].startswith(SPACE)
         files = {
             "tokenizer.json": backend.to_str(),
             "tokenizer_config.json": json.dumps(config, indent=2),
