@@ -5,20 +5,24 @@ import json
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from titanlite.errors import RunError
+from titanlite.errors import JobError, RunError
+from titanlite.files import draft_of, read_json, write_text, writing_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 1  # Part of every key: raise it when tokens, packing or an entry's files change.
+VERSION = 2  # Part of every key: raise it when tokens, packing or an entry's files change.
 PROGRESS = "progress"  # A file in which a long build tells those who wait how far it is.
 SECONDS_BETWEEN_NEWS = 5
+CHECKSUMS = "checksums.json"
+ALWAYS_CHECKED_BYTES = 2**28  # A larger file is read again only if its size or time has changed.
 MORE_ROOM = "Set TITANLITE_CACHE to a folder that can be written and has room."
 
 
@@ -45,7 +49,7 @@ def free_bytes() -> int:
 
 def news_of(folder: Path) -> str:
     try:
-        return (folder.with_suffix(".partial") / PROGRESS).read_text() or "waiting"
+        return (draft_of(folder) / PROGRESS).read_text() or "waiting"
     except OSError:
         return "waiting"
 
@@ -70,32 +74,61 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def built(folder: Path, build: Callable[[Path], None]) -> Path:
-    """`folder`, which `build` fills unless this or another process already has."""
-    if folder.exists():
+    """Return `folder`, after calling `build` to fill it if it is missing or damaged."""
+    if is_intact(folder):
         return folder
     with locked(folder):
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)  # What a killed build left.
-            partial.mkdir()
-            try:
-                build(partial)
-                for path in partial.iterdir():
-                    with path.open("rb") as file:
-                        os.fsync(file.fileno())
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+        if is_intact(folder):  # Another process built it while this one waited.
+            return folder
+        if folder.exists():
+            log.warning("The cache entry %s is damaged, so it is built again.", folder)
+        with writing_folder(folder) as draft:
+            build(draft)
+            (draft / PROGRESS).unlink(missing_ok=True)
+            files = {path.name: [*size_and_time(path), checksum(path)] for path in draft.iterdir()}
+            (draft / CHECKSUMS).write_text(json.dumps(files))
     return folder
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether an entry's files still hold what was written to them."""
+    try:
+        files, copied = read_json(folder / CHECKSUMS), False
+        for name, (size, time, expected) in files.items():
+            now = size_and_time(folder / name)
+            if size <= ALWAYS_CHECKED_BYTES or now != [size, time]:
+                if now[0] != size or checksum(folder / name) != expected:
+                    return False
+                files[name] = [*now, expected]
+                copied = copied or now[1] != time
+    except (JobError, OSError):
+        return False
+    if copied:  # Record the new times, so that the next start need not read the large files.
+        with suppress(OSError):
+            write_text(folder / CHECKSUMS, json.dumps(files))
+    return True
+
+
+def size_and_time(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def remembered(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
     """The JSON value that `compute` gave the first time that any process asked for `key`."""
 
     def build(folder: Path) -> None:
-        (folder / "value.json").write_text(json.dumps(compute()))
+        (folder / "value.json").write_text(json.dumps({"value": compute()}))
 
-    return json.loads((built(entry(kind, key), build) / "value.json").read_text())
+    return read_json(built(entry(kind, key), build) / "value.json")["value"]
 
 
 @contextmanager
@@ -104,10 +137,10 @@ def notes(kind: str, key: Any) -> Iterator[dict[str, Any]]:
     path = entry(kind, key).with_suffix(".json")
     with locked(path):
         try:
-            before = json.loads(path.read_text())
-        except (FileNotFoundError, ValueError):  # What a kill cut short is worked out again.
+            before = read_json(path)
+        except JobError:  # Missing or damaged notes are worked out again.
             before = {}
         after = dict(before)
         yield after
         if after != before:
-            path.write_text(json.dumps(after))
+            write_text(path, json.dumps(after))

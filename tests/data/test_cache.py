@@ -1,5 +1,6 @@
 """The cache follows the data's content and survives concurrent, killed and oversized builds."""
 
+import itertools
 import logging
 import os
 import re
@@ -8,15 +9,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tests.conftest import ROOT
 from tests.data.numbered import corpus_for, documents, job_for, take, texts, write_rows
+from titanlite import cache as cache_module
 from titanlite.data import cached_set, tokens
 from titanlite.data.reading import sources
 from titanlite.data.reading.files import DataFile
-from titanlite.errors import JobError, RunError
+from titanlite.errors import RunError
 
 
 @pytest.fixture(autouse=True)
@@ -104,16 +107,57 @@ tokens.check_room = lambda *_: os._exit(9 + len(heavy & set(sys.modules)))
 corpus_for({path!r})
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9
-    assert list(cache.glob("tokens/*.partial"))
+    assert list(cache.glob("tokens/.*.partial"))
     assert "30 examples" in corpus_for(path).summary()["Data"]
-    assert not list(cache.glob("tokens/*.partial"))
+    assert not list(cache.glob("tokens/.*.partial"))
 
 
-def test_a_damaged_entry_is_reported(path, cache):
+@pytest.mark.parametrize("data", [{}, {"streaming": True}])
+def test_a_damaged_entry_is_built_again(path, cache, caplog, monkeypatch, data):
+    monkeypatch.setattr("titanlite.data.streamed_set.WINDOW_TOKENS", 0)
+    expected = texts(take(corpus_for(path, data=data), 3, 4))
+    damages = [
+        lambda file, size: file.write_bytes(file.read_bytes()[: size // 2].ljust(size, b"\0")),
+        lambda file, size: os.truncate(file, size // 2),
+        lambda file, size: file.unlink(),
+    ]
+    files = sorted(cache.glob("*/*/*"))
+    assert len(files) >= 3
+    for file, damage in itertools.product(files, damages):
+        caplog.clear()
+        damage(file, file.stat().st_size)
+        assert texts(take(corpus_for(path, data=data), 3, 4)) == expected
+        assert "is damaged" in caplog.text
+
+
+def test_a_large_cache_file_is_read_again_only_after_a_change(path, cache, monkeypatch):
+    monkeypatch.setattr("titanlite.cache.ALWAYS_CHECKED_BYTES", 0)
     corpus_for(path)
-    os.truncate(next(cache.glob("tokens/*/values")), 8)
-    with pytest.raises(JobError, match=r"damaged.*Delete it"):
-        corpus_for(path)
+    values = next(cache.glob("tokens/*/values"))
+    reads, builds = (
+        counted(monkeypatch, cache_module, "checksum"),
+        counted(monkeypatch, tokens, "write_tokens"),
+    )
+    os.utime(values, (1, 1))  # As after copying the cache.
+    corpus_for(path)
+    corpus_for(path)
+    assert (len(reads), len(builds)) == (1, 0)
+    values.write_bytes(bytes(values.stat().st_size))
+    corpus_for(path)
+    assert len(builds) == 1
+
+
+def test_a_file_edited_during_tokenizing_stops_the_job_and_is_not_cached(tmp_path, monkeypatch):
+    write_rows(tmp_path / "set" / "a.jsonl", documents(30))
+    second = tmp_path / "set" / "b.jsonl"
+    write_rows(second, [{"text": "good"}])
+    with monkeypatch.context() as patch:
+        patch.setattr(tokens, "CHUNK_ROWS", 10)
+        patch.setattr(tokens, "check_room", lambda *_: write_rows(second, [{"text": "bad"}] * 5))
+        with pytest.raises(RunError, match=r"b\.jsonl was changed"):
+            corpus_for(tmp_path / "set")
+    write_rows(second, [{"text": "good"}])
+    assert "31 examples" in corpus_for(tmp_path / "set").summary()["Data"]
 
 
 def test_too_little_disk_stops_the_build_at_its_start(tmp_path, cache, monkeypatch):
@@ -132,9 +176,8 @@ def test_a_cache_that_cannot_be_written_names_the_variable(path, monkeypatch):
         corpus_for(path)
 
 
-def test_a_set_too_large_for_the_disk_streams_and_stays_a_stream(path, monkeypatch):
-    monkeypatch.setattr(sources, "ALWAYS_CACHED", 0)
-    for free in (100, 10**12):
-        monkeypatch.setattr(sources, "free_bytes", lambda free=free: free)
-        assert corpus_for(path).rows_per_epoch is None
-    assert corpus_for(path, data={"streaming": False}).rows_per_epoch
+def test_a_small_disk_never_turns_a_set_into_a_stream(path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(sources.Source, "size", 2**40)
+    with pytest.raises(RunError, match=r"TITANLITE_CACHE.*data.streaming"):
+        corpus_for(path)

@@ -1,5 +1,6 @@
 """Epochs, ranks, resuming, mixes and validation."""
 
+import os
 import re
 import threading
 from collections import Counter
@@ -172,9 +173,57 @@ def test_a_resumed_stream_reads_nothing_before_its_place(tmp_path):
     path = tmp_path / "a.jsonl"
     corpus = corpus_for(write_rows(path, documents(2000)), data=STREAMED)
     unbroken = global_batches(corpus, 60, 8)
-    data = path.read_bytes()
+    data, status = path.read_bytes(), path.stat()
     path.write_bytes(data[:500] + b"\xff" * 20_000 + data[20_500:])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # So that the edit is not noticed.
     assert global_batches(corpus, 5, 8, position=unbroken[54][1]) == unbroken[55:]
+
+
+@pytest.mark.parametrize("change", ["edited", "replaced", "removed"])
+def test_a_stream_stops_when_its_file_changes(tmp_path, change):
+    path = tmp_path / "a.jsonl"
+    corpus = corpus_for(write_rows(path, documents(2000)), data=STREAMED)
+    steps = corpus.steps(8, range(8), {}, store=False)
+    for _ in range(10):
+        next(steps)
+    if change != "edited":
+        path.unlink()
+    if change != "removed":
+        write_rows(path, documents(2000, name="new"))
+    with pytest.raises(JobError, match=r"a\.jsonl was changed or removed"):
+        for _ in range(10):
+            next(steps)
+
+
+def test_a_resume_notices_an_edit_in_the_middle_of_a_stream(tmp_path):
+    path = tmp_path / "a.jsonl"
+    before = corpus_for(write_rows(path, documents(6000)), data=STREAMED)
+    stored = before.fingerprint, before.files_fingerprint, 0.0
+    path.touch()
+    assert corpus_for(path, data=STREAMED).compare(*stored) == "same"
+    path.write_text(path.read_text().replace("doc3000 ", "new3000 "))
+    assert corpus_for(path, data=STREAMED).compare(*stored) == "other"
+
+
+def test_other_tokens_from_the_same_files_are_accepted_only_from_an_earlier_release(tmp_path):
+    path = tmp_path / "a.jsonl"
+    corpus = corpus_for(write_rows(path, documents(20)))
+    files, written = corpus.files_fingerprint, path.stat().st_mtime
+    assert corpus.compare("other tokens", files, written) == "other"
+    assert corpus.compare("other tokens", "1:" + files.split(":")[1], 0) == "read differently"
+    assert corpus.compare("other tokens", None, written + 1) == "read differently"
+    assert corpus.compare("other tokens", None, written - 1) == "other"
+    assert corpus.compare(corpus.fingerprint, None, written - 1) == "same"
+    assert corpus.nearest_position({"epoch": 1, "rows": 2}) == {"epoch": 1, "rows": 2}
+    past_the_end = {"epoch": 1, "rows": corpus.rows_per_epoch + 1}
+    assert corpus.nearest_position(past_the_end) == {"epoch": 2, "rows": 0}
+
+
+def test_the_added_tokens_of_inputs_and_of_labels_are_known(tmp_path):
+    tokenizer = load_tokenizer("bytes")
+    corpus = corpus_for(write_rows(tmp_path / "a.jsonl", documents(3)))
+    assert set(corpus.added_input_ids) == {tokenizer.bos_id, tokenizer.eos_id}
+    assert corpus.added_label_ids == [tokenizer.eos_id]
 
 
 @pytest.mark.parametrize("truncate", [False, True])
@@ -211,6 +260,50 @@ def test_a_holdout_is_never_trained_on_nor_are_its_duplicates(tmp_path, data):
     other = write_rows(tmp_path / "b.jsonl", rows[::-1])
     again = corpus_for(other, data=data, validation={"holdout": 0.2}, debug={"seed": 5})
     assert sorted(texts(again.validation_batches(4, 0, 1))) == sorted(held_out)
+
+
+@pytest.mark.parametrize(
+    "templates",
+    [
+        {"system": "Be brief. "},
+        {"prompt": "Ignore the id. {{ prompt }}", "response": "{{ completion }}"},
+    ],
+)
+def test_an_unread_column_never_splits_copies_of_a_row(tmp_path, templates):
+    rows = [
+        row | {"id": f"{copy}-{n}"}
+        for copy in range(6)
+        for n, row in enumerate(exchanges([3] * 60))
+    ]
+    corpus = corpus_for(
+        write_rows(tmp_path / "a.jsonl", rows), data=templates, validation={"holdout": 0.2}
+    )
+    held_out = Counter(texts(corpus.validation_batches(4, 0, 1)))
+    trained = Counter(texts(take(corpus, corpus.steps_for(4, 1), 4)))
+    assert set(held_out.values()) == set(trained.values()) == {6}
+    assert len(held_out) + len(trained) == len(held_out | trained) == 60
+
+
+@pytest.mark.parametrize("streamed", [(False, False), (True, True), (False, True)])
+def test_different_rows_that_give_the_same_example_do_not_leak(tmp_path, streamed):
+    rows = documents(150)
+    shouted = [{"loud": row["text"].upper()} for row in rows]
+    mix = [
+        {"dataset": write_rows(tmp_path / "a.jsonl", rows), "streaming": streamed[0]},
+        {
+            "dataset": write_rows(tmp_path / "b.jsonl", shouted),
+            "streaming": streamed[1],
+            "text": "{{ loud | lower }}",
+        },
+    ]
+    corpus = corpus_for(data={"mix": mix}, validation={"holdout": 0.3})
+    held_out, trained = (
+        set(texts(corpus.validation_batches(4, 0, 1))),
+        set(texts(take(corpus, 80, 4))),
+    )
+    assert held_out
+    assert not held_out & trained
+    assert sorted(held_out | trained) == all_texts(rows)
 
 
 def test_validating_on_a_training_file_gets_a_warning(tmp_path, caplog):

@@ -5,6 +5,7 @@ windows in a new order and packs each anew, into the number of rows that the cac
 it. So every epoch is equally long, and neither a start nor a resume packs more than one window.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import numpy as np
 from titanlite.cache import built, entry
 from titanlite.data.batch import IGNORE
 from titanlite.data.examples.encoder import Encoder
+from titanlite.data.examples.tally import RowTally
 from titanlite.data.packing import (
     PackedRow,
     Pieces,
@@ -27,8 +29,9 @@ from titanlite.data.packing import (
     shuffled,
 )
 from titanlite.data.reading.sources import Source
-from titanlite.data.tokens import Tokens, cached_tokens
+from titanlite.data.tokens import Tokens, UsedIds, cached_tokens, read_array
 from titanlite.errors import JobError
+from titanlite.files import read_json
 from titanlite.watch.console import progress
 
 WINDOW_PIECES = 2**16
@@ -44,7 +47,6 @@ class Counts:
     cut: int
     untrained: int
     """Examples without a trained token."""
-    dropped_text: int
 
 
 def many(count: int, noun: str) -> str:
@@ -58,19 +60,31 @@ def counted(tokens: Tokens, seq_len: int) -> Counts:
     trained[cut] = [
         np.sum(tokens.values[at + 1 : at + seq_len] != IGNORE) for at in index["labels"][cut]
     ]
-    sums = lengths, trained, index["length"] > lengths, trained == 0, index["dropped_text"]
+    sums = lengths, trained, index["length"] > lengths, trained == 0
     return Counts(len(index), *(int(column.sum()) for column in sums))
 
 
 class CachedSet:
-    def __init__(self, source: Source, encoder: Encoder, seq_len: int, seed: int):
+    def __init__(
+        self, source: Source, encoder: Encoder, seq_len: int, seed: int, excluded: np.ndarray
+    ):
+        """Examples whose hash is in the sorted array `excluded` are left out."""
         self.source, self.seq_len, self.seed = source, seq_len, seed
-        self.tokens, facts = cached_tokens(source, encoder)
+        tokens, facts = cached_tokens(source, encoder)
+        self.tokens = tokens.without(excluded)
+        self.duplicates = len(tokens.index) - len(self.tokens.index)
+        if not len(self.tokens.index):
+            raise JobError(
+                f"Every example that validation.holdout takes from {source.name} is also among "
+                "the training examples, so none is left to validate on. Remove the duplicates "
+                "from the data, or name a validation.dataset."
+            )
         self.fingerprint: str = facts["fingerprint"]
-        self.conversation_ids = set(facts["conversation_ids"])
+        self.used_ids = UsedIds(**{kind: set(ids) for kind, ids in facts["used_ids"].items()})
+        self.tally = RowTally(**facts["tally"])
         longest, where = facts["longest"]
-        if longest > seq_len and not source.format.truncate:
-            count = len(self.tokens.too_long(seq_len))
+        may_be_too_long = longest > seq_len and not source.format.truncate
+        if may_be_too_long and (count := len(self.tokens.too_long(seq_len))):
             raise JobError(
                 f"{count:,} of the {many(len(self.tokens.index), 'example')} of {source.name} "
                 f"{'is' if count == 1 else 'are'} longer than training.seq_len = {seq_len}, and a "
@@ -78,9 +92,11 @@ class CachedSet:
                 f"training.seq_len = {longest} to hold them all, or data.truncate = true."
             )
         key = [facts["entry"], seq_len, seed, source.format.shuffle, WINDOW_PIECES]
+        if self.duplicates:
+            key.append(hashlib.sha256(self.tokens.index.tobytes()).hexdigest())
         folder = built(entry("packing", key), self.write_packing)
-        packing = json.loads((folder / "packing.json").read_text())
-        self.bounds = np.load(folder / "bounds.npy", mmap_mode="r")
+        packing = read_json(folder / "packing.json")
+        self.bounds = read_array(folder / "bounds", "<i8")
         self.counts, self.window_rows = Counts(**packing["counts"]), np.array(packing["rows"])
         self.rows = int(self.window_rows.sum())
         if not self.counts.trained:
@@ -100,7 +116,7 @@ class CachedSet:
 
     def write_packing(self, folder: Path) -> None:
         self.bounds = piece_bounds(self.tokens, self.seq_len, truncate=True)
-        np.save(folder / "bounds.npy", self.bounds)
+        self.bounds.astype("<i8", copy=False).tofile(folder / "bounds")
         rows = []
         with progress(f"Packing {self.source.name}", self.windows, "windows") as advance:
             for window in range(self.windows):
@@ -155,14 +171,19 @@ class CachedSet:
     def one_pass(self) -> Iterator[PackedRow]:
         return map(self.row, range(self.rows))
 
+    def first_hashes(self, sequences: int) -> np.ndarray:
+        """The hashes of at least the examples in the first `sequences` sequences of a pass."""
+        return self.tokens.index["hash"]
+
     def summary(self) -> str:
         counts = self.counts
         notes = {
             f"cut to {self.seq_len:,} tokens": counts.cut,
             "with no trained token": counts.untrained,
-            "with text that the chat template drops": counts.dropped_text,
+            "more left out, because training has the same example": self.duplicates,
         }
-        return (
+        line = (
             f"{self.source.name}: {many(counts.examples, 'example')}, {counts.tokens:,} tokens "
             f"({counts.trained:,} trained), in {many(self.rows, 'row')}, {self.fill:.1%} full"
         ) + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
+        return line + self.tally.summary()

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from titanlite.cache import VERSION, digest
 from titanlite.config.schema import Job
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
@@ -18,7 +20,8 @@ from titanlite.data.mix import Mix
 from titanlite.data.packing import PackedRow
 from titanlite.data.prefetch import AHEAD, prefetched
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
-from titanlite.data.streamed_set import Lane, StreamedSet
+from titanlite.data.streamed_set import Lane, Place, StreamedSet
+from titanlite.data.tokens import NO_HASHES
 from titanlite.tokenizers.tokenizer import Tokenizer
 from titanlite.watch.console import progress
 
@@ -44,6 +47,10 @@ class Corpus:
     """Whether the validation set has conversations, so that accuracy means something."""
     chat_token_ids: list[int]
     """The tokenizer's added tokens that the training conversations contain."""
+    added_input_ids: list[int]
+    """The added tokens in any training example. Of a stream, only the first window is seen."""
+    added_label_ids: list[int]
+    """Those of them that the model is trained to predict."""
 
     @cached_property
     def mix(self) -> Mix:
@@ -57,7 +64,47 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
+        """Identifies the training tokens."""
         return "+".join(part.fingerprint for part in self.training)
+
+    @cached_property
+    def files_fingerprint(self) -> str:
+        """Identifies the training files' bytes, and the version of the code that reads them."""
+        return f"{VERSION}:{digest([part.source.files_hash for part in self.training])}"
+
+    def compare(
+        self, fingerprint: str, files_fingerprint: str | None, saved_at: float
+    ) -> Literal["same", "read differently", "other"]:
+        """Compare the data with the fingerprints in a checkpoint that was written at `saved_at`.
+
+        "read differently" means that an earlier release made other tokens from the same files.
+        The caller must check that the job's settings are the same too.
+        """
+        if files_fingerprint is None:  # The first release stored none, so go by the files' times.
+            if fingerprint == self.fingerprint:
+                return "same"
+            edited = any(part.source.modified_after(saved_at) for part in self.training)
+            return "other" if edited else "read differently"
+        version, files = files_fingerprint.split(":")
+        same_files = self.files_fingerprint.endswith(files)
+        if fingerprint == self.fingerprint:
+            # A stream's `fingerprint` covers only both ends of each file.
+            return "same" if same_files or self.rows_per_epoch else "other"
+        return "read differently" if same_files and int(version) != VERSION else "other"
+
+    def nearest_position(self, position: dict[str, Any]) -> dict[str, Any]:
+        """Where to resume when the data is read differently than when `position` was stored."""
+        epoch, done = position.get("epoch", 0), position.get("rows", 0)
+        if self.rows_per_epoch:
+            epochs_more = done // self.rows_per_epoch
+            return {"epoch": epoch + epochs_more, "rows": 0 if epochs_more else done}
+        # A byte offset may now fall inside a row. Without it, a lane skips by counting lines.
+        lanes = {
+            name: lane | {"place": list(Place(*lane["place"])._replace(offset=0)), "row": 0}
+            for name, lane in position.items()
+            if isinstance(lane, dict)
+        }
+        return position | lanes
 
     def steps_for(self, global_batch_size: int, epochs: float) -> int:
         assert self.rows_per_epoch is not None, "a stream has no epochs"
@@ -80,6 +127,13 @@ class Corpus:
     ) -> Iterator[tuple[list[PackedRow], dict[str, Any]]]:
         """Each step's rows at `places` of a global batch of `size`, and the position after it."""
         streams = {n: part for n, part in enumerate(self.training) if isinstance(part, StreamedSet)}
+        if streams and self.job.validation.holdout:
+            # A stream's examples are not known ahead, so here it is training that gives way
+            # where both sides of the holdout have the same example.
+            scored = (self.most_validation_batches or 0) * size
+            held_out = [NO_HASHES, *(part.first_hashes(scored) for part in self.validation)]
+            excluded = np.sort(np.concatenate(held_out))
+            streams = {n: replace(stream, excluded=excluded) for n, stream in streams.items()}
         most = min((stream.most_lanes for stream in streams.values()), default=1)
         count = max(lanes for lanes in range(1, most + 1) if size % lanes == 0)
         width = size // count  # Lane `n` fills the places from `n * width` on.
@@ -116,13 +170,15 @@ class Corpus:
             after = {lane_name(*key): lane.position for key, lane in lanes.items()}
             yield rows, {"epoch": epoch, "rows": done, **after}
 
+    @property
+    def most_validation_batches(self) -> int | None:
+        streamed = any(isinstance(part, StreamedSet) for part in self.validation)
+        return self.job.validation.steps or (STREAM_VALIDATION_BATCHES if streamed else None)
+
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        places, most = own_places(global_batch_size, rank, ranks), self.job.validation.steps
-        if most is None and any(isinstance(part, StreamedSet) for part in self.validation):
-            most = STREAM_VALIDATION_BATCHES
-        # In turns, so that a limit on the batches leaves no set of a mix out.
-        turns = itertools.zip_longest(*(part.one_pass() for part in self.validation))
-        rows = (row for turn in turns for row in turn if row is not None)
+        places, most = own_places(global_batch_size, rank, ranks), self.most_validation_batches
+        # The sets take turns, so that a limit on the batches leaves no set of a mix out.
+        rows = round_robin(part.one_pass() for part in self.validation)
         for _ in itertools.islice(itertools.count(), most):
             if not (taken := list(itertools.islice(rows, global_batch_size))):
                 return
@@ -179,6 +235,15 @@ class Corpus:
         return job.updated(data={"mix": [p.model_copy(update={"revision": c}) for p, c in parts]})
 
 
+def round_robin(passes: Iterable[Iterator[PackedRow]]) -> Iterator[PackedRow]:
+    waiting = deque(passes)
+    while waiting:
+        rest = waiting.popleft()
+        if (sequence := next(rest, None)) is not None:
+            yield sequence
+            waiting.append(rest)
+
+
 def lane_name(part: int, lane: int) -> str:
     return f"set {part}, lane {lane}"
 
@@ -186,18 +251,37 @@ def lane_name(part: int, lane: int) -> str:
 def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
     """Every rank calls this; one fills the cache while the others wait."""
 
-    def opened(source: Source, seed: int) -> DataSet:
+    def opened(source: Source, seed: int, excluded: np.ndarray = NO_HASHES) -> DataSet:
         kind = StreamedSet if source.streaming else CachedSet
-        return kind(
-            source, Encoder(source.format, tokenizer, vocab_size), job.training.seq_len, seed
-        )
+        encoder = Encoder(source.format, tokenizer, vocab_size)
+        return kind(source, encoder, job.training.seq_len, seed, excluded)
 
+    # Validation has a fixed seed, so that runs with different seeds score the same sequences.
     sources = training_sources(job)
-    # Validation comes first: it is the smaller, so its faults show before a long wait. Its seed
-    # is fixed, so that runs with different seeds are scored on the same rows.
-    validation = [opened(source, 0) for source in validation_sources(job, sources)]
-    answers = [p.conversation_ids and p.source.format.train_on == "answers" for p in validation]
-    training = [opened(source, job.debug.seed) for source in sources]
-    used = set().union(*(part.conversation_ids for part in training))
-    chat_token_ids = sorted(used.intersection(tokenizer.added.values() if tokenizer else ()))
-    return Corpus(job, training, validation, any(answers), chat_token_ids)
+    held_out = validation_sources(job, sources)
+    if held_out and job.validation.holdout:
+        # Different rows can give the same example. If one of them is trained, it is not scored.
+        training = [opened(source, job.debug.seed) for source in sources]
+        cached = [part.tokens.index["hash"] for part in training if isinstance(part, CachedSet)]
+        trained = np.concatenate([NO_HASHES, *cached])
+        trained.sort()
+        validation = [opened(source, 0, trained) for source in held_out]
+    else:
+        # The validation set is the smaller one, so its errors show before a long wait.
+        validation = [opened(source, 0) for source in held_out]
+        training = [opened(source, job.debug.seed) for source in sources]
+
+    used = [part.used_ids for part in training]
+    added = sorted(set(tokenizer.added.values())) if tokenizer else []
+    answers = [
+        p.used_ids.conversations and p.source.format.train_on == "answers" for p in validation
+    ]
+    return Corpus(
+        job,
+        training,
+        validation,
+        has_answers=any(answers),
+        chat_token_ids=[token for token in added if any(token in u.conversations for u in used)],
+        added_input_ids=[token for token in added if any(token in u.inputs for u in used)],
+        added_label_ids=[token for token in added if any(token in u.labels for u in used)],
+    )

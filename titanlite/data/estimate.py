@@ -20,8 +20,6 @@ def estimate_rows(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> int
     if any(streamed or [is_streamed(job.training.dataset, job.data)]):
         return None  # Known without the network.
     sources = training_sources(job)
-    if any(source.streaming for source in sources):
-        return None
     sizes = [
         sampled_rows(source, Encoder(source.format, tokenizer, vocab_size), job.training.seq_len)
         for source in sources

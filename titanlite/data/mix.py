@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -10,9 +11,14 @@ class Mix:
     weights: Sequence[float]
     """Each set's share of the rows, relative to the others."""
 
+    @cached_property
+    def shares(self) -> list[float]:
+        """Each set's share of the sequences that the sets before it have not taken."""
+        return [weight / sum(self.weights[part:]) for part, weight in enumerate(self.weights)]
+
     def splits(self, rows: int) -> Iterator[int]:
-        for part, weight in enumerate(self.weights):
-            taken = int(rows * (weight / sum(self.weights[part:])) + 0.5)
+        for share in self.shares:
+            taken = int(rows * share + 0.5)
             yield taken
             rows -= taken
 

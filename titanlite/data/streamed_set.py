@@ -4,6 +4,7 @@ A large stream's files are dealt to lanes. Each lane fills fixed places of every
 a rank reads only the lanes of its own rows, and the batches do not depend on the number of ranks.
 """
 
+import json
 import logging
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -15,11 +16,13 @@ import numpy as np
 
 from titanlite.cache import built, digest, entry
 from titanlite.data.examples.encoder import Encoder
-from titanlite.data.packing import PackedRow, packed, packed_row
+from titanlite.data.examples.tally import RowTally
+from titanlite.data.packing import PackedRow, Pieces, packed, packed_row
 from titanlite.data.reading.formats import Cursor
 from titanlite.data.reading.sources import Source
-from titanlite.data.tokens import Chunk, Tokens, chunks, conversation_ids, flattened
+from titanlite.data.tokens import Chunk, Tokens, UsedIds, chunks, flattened
 from titanlite.errors import JobError
+from titanlite.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -39,33 +42,47 @@ class Place(NamedTuple):
     passed: int = 0
 
 
-@dataclass(frozen=True)
+class Window(NamedTuple):
+    """Examples that are shuffled and packed together."""
+
+    tokens: Tokens
+    after: Place
+    """Where the next window starts."""
+    tally: RowTally
+
+
+@dataclass(frozen=True, eq=False)
 class StreamedSet:
     source: Source
     encoder: Encoder
     seq_len: int
     seed: int
+    excluded: np.ndarray
+    """The sorted hashes of examples that are left out."""
 
     @property
     def fingerprint(self) -> str:
         return digest([self.source.content, self.encoder.fingerprint])
 
     @cached_property
-    def sample(self) -> Tokens:
+    def sample(self) -> Window:
         """The first window. Reading it shows a wrong template before any weights load."""
-        tokens, _ = Lane(self, 0, 1, store=True).window(Place())
-        if not len(tokens.index):
+        window = Lane(self, 0, 1, store=True).window(Place())
+        window.tally.check(self.source.name)
+        if not len(window.tokens.index):
             raise self.source.no_rows()
-        return tokens
+        return window
 
-    @property
-    def conversation_ids(self) -> set[int]:
-        return conversation_ids(self.sample)
+    @cached_property
+    def used_ids(self) -> UsedIds:
+        used = UsedIds()
+        used.add(self.sample.tokens)
+        return used
 
     @cached_property
     def fill(self) -> float:
         pieces, rows = packed(
-            self.sample, self.seq_len, self.source.format, np.random.default_rng(0)
+            self.sample.tokens, self.seq_len, self.source.format, np.random.default_rng(0)
         )
         return pieces.length.sum() / (len(rows) * self.seq_len) if rows else 1.0
 
@@ -78,12 +95,25 @@ class StreamedSet:
     def one_pass(self) -> Iterator[PackedRow]:
         return Lane(self, 0, 1, store=True).rows(once=True)
 
+    def first_hashes(self, sequences: int) -> np.ndarray:
+        """The hashes of at least the examples in the first `sequences` sequences of a pass."""
+        lane, place, hashes = Lane(self, 0, 1, store=True), Place(), []
+        while sequences > 0 and not place.epoch:
+            window = lane.window(place)
+            hashes.append(window.tokens.index["hash"])
+            sequences -= len(lane.pack(window.tokens.without(self.excluded), place)[1])
+            place = window.after
+        return np.concatenate(hashes)
+
     def summary(self) -> str:
-        index, dropped = self.sample.index, self.sample.index["dropped_text"].sum()
-        return f"{self.source.name}: streamed, {self.source.size / 1e6:,.1f} MB" + (
-            f"; the chat template drops text from {dropped:,} of the first {len(index):,} examples"
-            if dropped
-            else ""
+        line, tally = (
+            f"{self.source.name}: streamed, {self.source.size / 1e6:,.1f} MB",
+            self.sample.tally,
+        )
+        return (
+            f"{line}; in its first {tally.rows:,} rows:{tally.summary()[1:]}"
+            if tally.summary()
+            else line
         )
 
 
@@ -104,6 +134,7 @@ class Lane:
     def __init__(self, stream: StreamedSet, lane: int, lanes: int, store: bool):
         self.source, self.encoder = lane_files(stream.source, lane, lanes), stream.encoder
         self.seq_len, self.seed, self.store = stream.seq_len, (stream.seed, lane), store
+        self.excluded, self.unanswered = stream.excluded, 0
         self.window_tokens = max(WINDOW_TOKENS, WINDOW_ROWS * self.seq_len)
         # The stamps, because a stream's fingerprint does not cover every byte.
         stamps = [file.stamp for file in self.source.files]
@@ -115,15 +146,20 @@ class Lane:
     def rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
+    def pack(self, tokens: Tokens, place: Place) -> tuple[Pieces, list[list[int]]]:
+        return packed(tokens, self.seq_len, self.source.format, self.rng(*place))
+
     def rows(self, once: bool = False) -> Iterator[PackedRow]:
         """The rows from `position` on, which follows them; endless, or `once` through."""
         place, first = Place(*self.position["place"]), self.position["row"]
         too_long, last_with_rows = self.position["too_long"], place.epoch - (not first)
         while not (once and place.epoch):
-            tokens, after = self.window(place)
-            pieces, rows = packed(tokens, self.seq_len, self.source.format, self.rng(*place))
+            tokens, after, tally = self.window(place)
+            tokens = tokens.without(self.excluded)
+            pieces, rows = self.pack(tokens, place)
             if not first and not place.epoch:  # A later pass meets the same ones again.
                 too_long = self.count_too_long(too_long, len(tokens.too_long(self.seq_len)))
+                self.count_unanswered(tally)
             for number in range(first, len(rows)):
                 self.position = {"place": list(place), "row": number + 1, "too_long": too_long}
                 last_with_rows = place.epoch
@@ -143,26 +179,37 @@ class Lane:
             )
         return before + more
 
+    def count_unanswered(self, tally: RowTally) -> None:
+        before, self.unanswered = self.unanswered, self.unanswered + tally.unanswered
+        if self.unanswered.bit_length() > before.bit_length():
+            log.warning(
+                "%s: rows with no answer, such as %s, are left out (%d so far).",
+                *(self.source.name, tally.first_unanswered, self.unanswered),
+            )
+
     def nothing_fits(self) -> JobError:
         return JobError(
             f"Every conversation of {self.source.name} is longer than training.seq_len = "
             f"{self.seq_len}. Raise it, or set data.truncate = true."
         )
 
-    def window(self, place: Place) -> tuple[Tokens, Place]:
-        """The examples from `place` on, and where the next window starts."""
+    def window(self, place: Place) -> Window:
+        """The window that starts at `place`, from the cache if it is there."""
 
         def write(folder: Path) -> None:
-            tokens, after = self.read(place)
-            np.savez(folder / "window.npz", values=tokens.values, index=tokens.index, after=after)
+            tokens, after, tally = self.read(place)
+            np.savez(folder / "window.npz", values=tokens.values, index=tokens.index)
+            (folder / "window.json").write_text(json.dumps({"after": after, "tally": vars(tally)}))
 
         folder = entry("streams", [self.key, place])
         if not (self.store or folder.exists()):
             return self.read(place)
-        with np.load(built(folder, write) / "window.npz") as stored:
-            return Tokens(stored["values"], stored["index"]), Place(*stored["after"].tolist())
+        facts = read_json(built(folder, write) / "window.json")
+        with np.load(folder / "window.npz") as stored:
+            tokens = Tokens(stored["values"], stored["index"])
+        return Window(tokens, Place(*facts["after"]), RowTally(**facts["tally"]))
 
-    def read(self, place: Place) -> tuple[Tokens, Place]:
+    def read(self, place: Place) -> Window:
         if self.reading is None or self.reading[0] != place:
             files = self.source.files
             if self.source.format.shuffle:
@@ -172,14 +219,14 @@ class Lane:
                 place,
                 chunks(replace(self.source, files=files), CHUNK_CHARACTERS, place.file, cursor),
             )
-        examples, count, rest = [], 0, self.reading[1]
+        examples, count, tally, rest = [], 0, RowTally(), self.reading[1]
         for chunk in rest:
-            more = self.encoder.encode(chunk.rows)
+            more = self.encoder.encode(chunk.rows, tally)
             examples += more
             count += sum(len(example.input_ids) for example in more)
             if count >= self.window_tokens:
                 after = Place(place.epoch, chunk.file, *chunk.after)
                 self.reading = after, rest
-                return flattened(examples), after
+                return Window(flattened(examples), after, tally)
         self.reading = None
-        return flattened(examples), Place(place.epoch + 1)
+        return Window(flattened(examples), Place(place.epoch + 1), tally)

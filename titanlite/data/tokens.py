@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +15,18 @@ import numpy as np
 from titanlite.cache import MORE_ROOM, PROGRESS, built, cache_root, entry, free_bytes
 from titanlite.data.batch import IGNORE
 from titanlite.data.examples.encoder import Encoder, Example
+from titanlite.data.examples.tally import RowTally
 from titanlite.data.reading.formats import START, Cursor
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import Source
 from titanlite.data.workers import process_count, worked
-from titanlite.errors import JobError, RunError
+from titanlite.errors import RunError
+from titanlite.files import read_json
 from titanlite.watch.console import progress
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 4096, 2**19
+MAPPED_BYTES = 2**22  # Smaller files are read, because each mapping holds a file descriptor.
+NO_HASHES = np.zeros(0, "<u8")
 
 ENTRY = np.dtype(
     [
@@ -31,7 +35,10 @@ ENTRY = np.dtype(
         ("length", "<i4"),
         ("trained", "<i4"),
         ("splittable", "?"),
-        ("dropped_text", "?"),
+        (
+            "hash",
+            "<u8",
+        ),  # Of the token ids. It keeps copies of an example on one side of a holdout.
     ]
 )
 
@@ -46,6 +53,40 @@ class Tokens:
     def too_long(self, seq_len: int) -> np.ndarray:
         """The conversations that do not fit in a row."""
         return np.flatnonzero(~self.index["splittable"] & (self.index["length"] > seq_len))
+
+    def without(self, hashes: np.ndarray) -> "Tokens":
+        """The same tokens, without the examples whose hash is in the sorted array `hashes`."""
+        if not len(hashes):
+            return self
+        own = self.index["hash"]
+        nearest = hashes.take(np.searchsorted(hashes, own), mode="clip")
+        return Tokens(self.values, self.index[nearest != own])
+
+
+@dataclass
+class UsedIds:
+    """The distinct token ids of a set's examples."""
+
+    inputs: set[int] = field(default_factory=set)
+    labels: set[int] = field(default_factory=set)
+    """Those that are trained."""
+    conversations: set[int] = field(default_factory=set)
+    """Those in examples that are not documents."""
+
+    def add(self, tokens: Tokens) -> None:
+        """Add the ids of `tokens`, as `flattened` returned them."""
+        lengths = tokens.index["length"]
+        count = int(lengths.sum())
+        ids, labels = tokens.values[:count], tokens.values[len(tokens.values) - count :]
+        trained = labels != IGNORE
+        trained[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
+        in_conversation = np.repeat(~tokens.index["splittable"], lengths)
+        for used, values in (
+            (self.inputs, ids),
+            (self.labels, labels[trained]),
+            (self.conversations, ids[in_conversation]),
+        ):
+            used.update(np.flatnonzero(np.bincount(values)).tolist())
 
 
 def flattened(examples: Sequence[Example]) -> Tokens:
@@ -63,7 +104,11 @@ def flattened(examples: Sequence[Example]) -> Tokens:
     index["ids"], index["labels"], index["length"] = starts, starts + own_labels * len(ids), lengths
     index["trained"][lengths > 0] = np.add.reduceat(labels != IGNORE, firsts, dtype="<i4") - 1
     index["splittable"] = [example.splittable for example in examples]
-    index["dropped_text"] = [example.dropped_text for example in examples]
+    hashes = (
+        hashlib.blake2b(ids[start : start + length].data, digest_size=8).digest()
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+    )
+    index["hash"] = np.frombuffer(b"".join(hashes), "<u8")
     return Tokens(np.concatenate([ids, labels]) if own_labels else ids, index)
 
 
@@ -92,6 +137,7 @@ def chunks(
             rows.append(row)
             size += characters(row)
             if size >= most or len(rows) >= CHUNK_ROWS:
+                file.check_unchanged()
                 done = after.passed / source.limit if source.limit else share()
                 yield Chunk(rows, size, number, after, before + file.size * done)
                 rows, size = [], 0
@@ -105,26 +151,22 @@ class Encoded(NamedTuple):
     longest: tuple[int, str]
     """The length and place of the longest conversation."""
     read: float
+    tally: RowTally
 
 
 def encoded(encoder: Encoder, chunk: Chunk) -> Encoded:
-    tokens = flattened(encoder.encode(chunk.rows))
-    unsplit = tokens.index["length"] * ~tokens.index["splittable"]
-    return Encoded(tokens, (int(unsplit.max()), chunk.rows[unsplit.argmax()].where), chunk.read)
+    tally = RowTally()
+    examples = encoder.encode(chunk.rows, tally)
+    conversations = (example for example in examples if not example.splittable)
+    found = max(conversations, key=lambda example: len(example.input_ids), default=None)
+    longest = (len(found.input_ids), chunk.rows[found.row].where) if found else (0, "")
+    return Encoded(flattened(examples), longest, chunk.read, tally)
 
 
 def encoded_chunks(source: Source, encoder: Encoder) -> Generator[Encoded, None, None]:
     rest, encode = chunks(source, CHUNK_CHARACTERS), partial(encoded, encoder)
     yield from map(encode, itertools.islice(rest, 1))  # Here, where a notice can be shown.
     yield from worked(encode, rest, lambda chunk: chunk.characters, process_count(source.size))
-
-
-def conversation_ids(tokens: Tokens) -> set[int]:
-    """The distinct tokens of the examples that are not documents."""
-    in_conversation = np.repeat(~tokens.index["splittable"], tokens.index["length"])
-    return set(
-        np.flatnonzero(np.bincount(tokens.values[: len(in_conversation)][in_conversation])).tolist()
-    )
 
 
 def check_room(name: str, needed: float) -> None:
@@ -137,7 +179,7 @@ def check_room(name: str, needed: float) -> None:
 
 def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
     hashers = [hashlib.sha256() for _ in range(3)]  # One each, so that the chunks do not show.
-    seen: set[int] = set()
+    used, tally = UsedIds(), RowTally()
     longest, written, shown = (0, ""), 0, 0
     with (
         (folder / "values").open("wb") as values,
@@ -145,7 +187,7 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
         progress(f"Tokenizing {source.name}", -(-source.size // 10**6), "MB") as advance,
         closing(encoded_chunks(source, encoder)) as results,
     ):
-        for tokens, longest_here, read in results:
+        for tokens, longest_here, read, tally_here in results:
             lengths = tokens.index["length"].copy()
             count = int(lengths.sum())
             for hasher, array in zip(
@@ -154,7 +196,8 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
                 strict=True,
             ):
                 hasher.update(array.data)
-            seen |= conversation_ids(tokens)
+            used.add(tokens)
+            tally.add(tally_here)
             longest = max(longest, longest_here)
 
             tokens.index["ids"] += written
@@ -166,13 +209,14 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
             advance(int(read // 10**6) - shown)
             shown = int(read // 10**6)
             (folder / PROGRESS).write_text(f"{read / source.size:.0%} done")
+    tally.check(source.name)
     if not written:
         raise source.no_rows()
     facts = {
         "fingerprint": hashlib.sha256(b"".join(h.digest() for h in hashers)).hexdigest(),
-        "conversation_ids": sorted(seen),
+        "used_ids": {kind: sorted(ids) for kind, ids in vars(used).items()},
         "longest": longest,
-        "bytes": {name: (folder / name).stat().st_size for name in ("values", "index")},
+        "tally": vars(tally),
     }
     (folder / "facts.json").write_text(json.dumps(facts))
 
@@ -181,14 +225,11 @@ def cached_tokens(source: Source, encoder: Encoder) -> tuple[Tokens, dict[str, A
     """A whole set's tokens, and facts about them. Only the first call for them tokenizes."""
     folder = entry("tokens", [source.content, encoder.fingerprint])
     built(folder, lambda new: write_tokens(new, source.downloading(), encoder))
-    try:
-        facts = json.loads((folder / "facts.json").read_text())
-        if any((folder / name).stat().st_size != size for name, size in facts["bytes"].items()):
-            raise ValueError("a file has the wrong size")
-    except (OSError, ValueError) as error:
-        raise JobError(f"The cache's entry {folder} is damaged ({error}). Delete it.") from None
-    values, index = (
-        np.memmap(folder / "values", "<i4", "r"),
-        np.memmap(folder / "index", ENTRY, "r"),
-    )
-    return Tokens(np.asarray(values), np.asarray(index)), facts | {"entry": folder.name}
+    tokens = Tokens(read_array(folder / "values", "<i4"), read_array(folder / "index", ENTRY))
+    return tokens, read_json(folder / "facts.json") | {"entry": folder.name}
+
+
+def read_array(path: Path, dtype: Any) -> np.ndarray:
+    if path.stat().st_size < MAPPED_BYTES:
+        return np.fromfile(path, dtype)
+    return np.asarray(np.memmap(path, dtype, "r"))

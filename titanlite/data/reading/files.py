@@ -22,7 +22,7 @@ from titanlite.data.reading.formats import (
     read_text,
     suffixes,
 )
-from titanlite.errors import JobError
+from titanlite.errors import JobError, RunError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,6 +46,18 @@ class DataFile:
     def open(self) -> IO[bytes]:
         return Path(self.name).open("rb")
 
+    def check_unchanged(self) -> None:
+        """Stop if the file was edited, replaced or removed since it was listed."""
+        # The stamp's last part also changes with the file's permissions, which do not matter here.
+        if (
+            not Path(self.name).exists()
+            or stamp_of(self.name).split()[:2] != self.stamp.split()[:2]
+        ):
+            raise RunError(
+                f"{self.name} was changed or removed while it was being read. Run the same command "
+                "again once nothing writes to it. To resume a run, first put the original back."
+            )
+
     def content(self, whole: bool) -> str:
         """A hash of the bytes: all of them, or for a stream both ends and the size."""
         hasher = hashlib.sha256(f"{suffixes(self.name)}{self.size}".encode())
@@ -57,11 +69,13 @@ class DataFile:
                         file.seek(max(file.tell(), self.size - 2**16))
         except OSError as error:
             raise JobError(f"Cannot read {self.name}: {error.strerror}.") from None
+        self.check_unchanged()
         return hasher.hexdigest()
 
     def records(self, start: Cursor) -> Iterator[Record]:
         """The rows after `start`, each with the share of the file that has been read."""
         kind, compression = suffixes(self.name)
+        self.check_unchanged()
         try:
             with self.open() as raw:
                 file = import_module(COMPRESSIONS[compression]).open(raw) if compression else raw
@@ -72,23 +86,29 @@ class DataFile:
                 for row, after, told in READERS[kind](file, self.name, start):  # noqa: B007
                     yield Record(row, after, share)
         except JobError:
+            self.check_unchanged()  # An edit would be the real cause.
             raise
         except Exception as error:  # Each decompressor, and Arrow, has errors of its own.
+            self.check_unchanged()
             raise JobError(
                 f"Cannot read {self.name} as {kind}{compression}: {error}. "
                 "Is it damaged, cut short, or in another format than its name says?"
             ) from error
+        self.check_unchanged()
+
+
+def stamp_of(path: str | Path) -> str:
+    status = Path(path).stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def local_file(path: str | Path) -> DataFile:
     if suffixes(str(path))[0] not in READERS:
         raise JobError(f"Cannot tell the format of {path} from its name. Use one of {FORMATS}.")
     try:
-        status = Path(path).stat()
+        return DataFile(str(path), Path(path).stat().st_size, stamp_of(path))
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error.strerror}.") from None
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return DataFile(str(path), status.st_size, stamp)
 
 
 def chosen_split(name: str, splits: Mapping[str, T], wanted: Sequence[str]) -> T:

@@ -53,6 +53,9 @@ class HubFile(DataFile):
     patience: float
     download: bool = False
 
+    def check_unchanged(self) -> None:
+        """A file at a commit cannot change."""
+
     def content(self, whole: bool) -> str:
         return self.stamp
 

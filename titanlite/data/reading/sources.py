@@ -1,20 +1,19 @@
 """The sets that a job names, each as files that give rows in file order."""
 
-import hashlib
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from operator import truediv
 from pathlib import Path
 from typing import Any
 
-from titanlite.cache import digest, free_bytes, notes, remembered
+from titanlite.cache import digest, notes
 from titanlite.config.schema import Comm, DataFormat, Job
 from titanlite.data.reading.files import WHOLE, DataFile, chosen_split, local_files
 from titanlite.data.reading.formats import READERS, START, Cursor, Record, suffixes
+from titanlite.data.reading.holdout import RowHasher
 from titanlite.data.reading.hub_sets import HubFile, hub_files
 from titanlite.data.reading.rows import Row
 from titanlite.errors import JobError
@@ -23,16 +22,15 @@ log = logging.getLogger(__name__)
 
 C4_SPLITS = {"c4": "train", "c4_validation": "validation", "c4_test": "train"}
 C4_TEST_DOCUMENTS = 2000
-ALWAYS_CACHED = 2**30  # A set below this size is never turned into a stream.
-SHAPE_COLUMNS = (
-    "text messages conversations prompt completion instruction input context output response "
-    "input_ids labels system tools"
-)
+WHOLLY_HASHED_BYTES = 2**32  # Of a larger stream, only both ends of each file are hashed.
 
 
 @dataclass(frozen=True)
 class PythonDocs(DataFile):
     """The topics behind `help()`, which ship with Python."""
+
+    def check_unchanged(self) -> None:
+        """There is no file to check."""
 
     def content(self, whole: bool) -> str:
         return digest([record.row.values for record in self.records(START)])
@@ -57,7 +55,7 @@ class Source:
     side: tuple[float, float] = (0.0, 1.0)
     """Only the rows whose hash falls in this range: one side of a holdout."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
@@ -67,14 +65,27 @@ class Source:
 
     @cached_property
     def content(self) -> str:
-        """Identifies the rows, wherever their files lie. An unchanged file is hashed once."""
-        hashes = []
-        with notes("hashes", [str(Path(self.name).absolute()), self.streaming]) as known:
+        """Identifies the rows, wherever their files are. Checkpoints of streams store it."""
+        return digest([self.file_hashes(whole=not self.streaming), self.limit, self.side])
+
+    @cached_property
+    def files_hash(self) -> str:
+        """Identifies the files' bytes. Unlike `content`, it covers all of a stream's files."""
+        return digest(self.file_hashes(not self.streaming or self.size <= WHOLLY_HASHED_BYTES))
+
+    def file_hashes(self, whole: bool) -> list[str]:
+        """The hashes are kept in the cache, so an unchanged file is read only once."""
+        with notes("hashes", [str(Path(self.name).absolute()), whole]) as known:
             for file in self.files:
                 if not file.stamp or known.get(file.name, [None])[0] != file.stamp:
-                    known[file.name] = [file.stamp, file.content(whole=not self.streaming)]
-                hashes.append(known[file.name][1])
-        return digest([hashes, self.limit, self.side])
+                    known[file.name] = [file.stamp, file.content(whole)]
+            return [known[file.name][1] for file in self.files]
+
+    def modified_after(self, time: float) -> bool:
+        """Whether a local data file, its folder or the chat template is newer than `time`."""
+        names = [self.name, self.format.chat_template, *(file.name for file in self.files)]
+        paths = (Path(name).expanduser() for name in names if name)
+        return any(path.exists() and path.stat().st_mtime > time for path in paths)
 
     def downloading(self) -> "Source":
         """For reading all of it: Hub files are fetched whole, and kept for other jobs."""
@@ -93,19 +104,12 @@ class Source:
     def rows(self) -> Iterator[Row]:
         return (record.row for file in self.files for record in self.records(file, START))
 
-    def on_this_side(self, row: Row) -> bool:
-        if self.side == (0.0, 1.0):
-            return True
-        # Only what is trained on counts, so that rows which differ in an id stay together.
-        used = {column: cell for column, cell in row.values.items() if self.reads(column)}
-        text = json.dumps(used or row.values, sort_keys=True, default=str)
-        point = int.from_bytes(hashlib.sha256(text.encode()).digest()[:6], "big") / 2**48
-        return self.side[0] <= point < self.side[1]
+    @cached_property
+    def hasher(self) -> RowHasher:
+        return RowHasher(self.format)
 
-    def reads(self, column: str) -> bool:
-        format = self.format
-        templates = filter(None, [format.text, format.prompt, format.response, format.system])
-        return is_named(column, " ".join(templates) or SHAPE_COLUMNS)
+    def on_this_side(self, row: Row) -> bool:
+        return self.side == (0.0, 1.0) or self.side[0] <= self.hasher.point(row) < self.side[1]
 
     def no_rows(self) -> JobError:
         if self.side[0]:
@@ -118,11 +122,6 @@ class Source:
                 "or name a validation.dataset."
             )
         return JobError(f"{self.name} has no rows.")
-
-
-@lru_cache(maxsize=4096)
-def is_named(column: str, text: str) -> bool:
-    return re.search(rf"(?<!\w){re.escape(column)}(?!\w)", text) is not None
 
 
 def is_blank(row: Row) -> bool:
@@ -141,10 +140,8 @@ def is_hub_id(name: str) -> bool:
     )
 
 
-def is_streamed(dataset: str | None, format: DataFormat) -> bool | None:
-    """None where it depends on the set's size."""
-    by_default = True if dataset in ("c4", "c4_validation") else None
-    return by_default if format.streaming is None else format.streaming
+def is_streamed(dataset: str | None, format: DataFormat) -> bool:
+    return dataset in ("c4", "c4_validation") if format.streaming is None else format.streaming
 
 
 def open_source(
@@ -178,23 +175,7 @@ def open_source(
             )
         files = local_files(name, subset, splits)
 
-    source = Source(path or dataset, format, files, bool(streaming), limit=limit)
-    if streaming is None and source.size > ALWAYS_CACHED and too_large(source):
-        log.warning("%s is too large for the cache's disk, so it is streamed.", name)
-        return replace(source, streaming=True)
-    return source
-
-
-def too_large(source: Source) -> bool:
-    """Decided once for a set, so that ranks and resumed runs agree as the disk fills."""
-
-    def decide() -> bool:
-        # A token of 4 bytes stands for about 4 bytes of text, which compress to a third.
-        kind, compression = suffixes(source.files[0].name)
-        tokens = source.size * (3 if compression or kind == ".parquet" else 1)
-        return tokens + (source.size if source.commit else 0) > free_bytes()
-
-    return remembered("streamed", [(file.name, file.stamp) for file in source.files], decide)
+    return Source(path or dataset, format, files, streaming, limit=limit)
 
 
 def format_of(section: DataFormat, **changes: Any) -> DataFormat:
