@@ -13,7 +13,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from titanlite.config.schema import Job
 from titanlite.errors import RestartRanks
@@ -34,7 +33,6 @@ from titanlite.watch.console import console, set_up_logging
 log = logging.getLogger(__name__)
 
 M_ARENA_MAX = -8  # From malloc.h.
-ALLOCATOR_SETTINGS = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 
 def launch(job: Job, argv: Sequence[str], work: Callable[[], int | None]) -> int:
@@ -59,10 +57,6 @@ def run_as_rank(job: Job, work: Callable[[], int | None]) -> int:
     os.environ.update(neuron)
     if "MALLOC_ARENA_MAX" in neuron:  # glibc read its variables when this process started.
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, int(neuron["MALLOC_ARENA_MAX"]))
-    # Expandable segments reduce fragmentation, which the memory estimate cannot predict. They have
-    # been known to hang under AMD's driver (/dev/kfd).
-    if not (os.environ.keys() & ALLOCATOR_SETTINGS or Path("/dev/kfd").exists()):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if started_as_rank():
         os.environ.update(rank_variables(rank) | thread_variables(rank))
     return reporting_to_launcher(rank.rank, work)

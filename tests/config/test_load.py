@@ -77,6 +77,8 @@ def test_all_faults_come_together_with_file_key_value_and_fix(load):
         ("optimizer.name = 'SGD'", 'expected "AdamW" or "Muon"'),
         ("compile.enable = 'false'", "expected true or false"),
         ("lora.targets = 'q_proj'", "expected a list of text"),
+        ("lora.alpha = 8", "LoRA is off without lora.rank"),
+        ("lora.targets = ['q_proj']", "LoRA is off without lora.rank"),
         ("lora = { rank = 2, targets = [] }", "name a module"),
         ("model.converters = ['mx']", 'model.converters = ["mx"]: expected a list of "float8"'),
         ("model = { pretrained = 'a/b', flavor = '8B' }", "Keep one"),
@@ -117,7 +119,6 @@ def test_a_misspelt_key_is_not_also_reported_as_missing():
     "text",
     [
         "parallelism.enable_async_tensor_parallel = true",
-        "lora.alpha = 8",
         "validation.freq = 8",
         "activation_checkpoint.memory_budget = 0.2",
     ],

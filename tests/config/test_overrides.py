@@ -85,6 +85,8 @@ SETTINGS = st.fixed_dictionaries(
 @given(SETTINGS, st.booleans(), st.booleans())
 @settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 def test_overrides_a_file_and_the_written_job_agree(load, values, hyphens, joined):
+    if "lora.targets" in values:
+        values.setdefault("lora.rank", 8)
     lines, words = [], []
     for name, value in values.items():
         lines.append(name + tomli_w.dumps({"x": value}).removeprefix("x"))

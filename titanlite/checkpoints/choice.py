@@ -86,6 +86,7 @@ def _model_differences(inputs: "Inputs", saved: catalog.Saved, ignored: Sequence
         keys["base"] = base_fingerprint(inputs.source)
     # Data that was already token ids had no tokenizer, and may be given one now.
     retokenized = job.model.hf_assets_path != old["hf_assets_path"]
+    retokenized |= job.model.add_tokens != old.get("add_tokens", [])
     if retokenized and inputs.tokenizer and saved.progress["identity"].get("tokenizer"):
         keys["tokenizer"] = inputs.tokenizer.fingerprint
     return differences(job, keys, saved)

@@ -79,6 +79,13 @@ def faults(job: Job) -> Findings:
     option = job.activation_checkpoint.selective_ac_option
     if option != "op" and not (option.isdecimal() and int(option) > 0):
         yield "activation_checkpoint.selective_ac_option", 'expected "op" or a number from 1.'
+    for name in ("alpha", "dropout", "targets", "token_ids"):
+        if not job.lora.enabled and getattr(job.lora, name) not in (None, []):
+            yield (
+                f"lora.{name}",
+                "LoRA is off without lora.rank. Set lora.rank = 16, say, or remove this key to "
+                "train every weight.",
+            )
     if job.lora.enabled and job.lora.targets == []:
         yield "lora.targets", "name a module, or leave the key out for the seven projections."
     if job.lora.adapter and job.checkpoint.initial_load_path:
@@ -125,9 +132,6 @@ def notices(job: Job) -> Findings:
         if job.model.converters or not name.startswith("quantize"):
             yield name, "this speed-up is not built; the results are the same without it."
     # These features are off by omission, which may be an oversight.
-    if not job.lora.enabled:
-        for name in changed("lora.alpha", "lora.dropout", "lora.targets"):
-            yield name, "no effect: without lora.rank, every weight is trained."
     if job.validation.enable is None and not job.validation.has_data:
         for name in changed("validation.freq", "validation.steps"):
             yield name, "no effect without validation.dataset, .split or .holdout."

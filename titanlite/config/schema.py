@@ -114,13 +114,13 @@ class DataFormat(Section):
     encoding: str | None = None
     """The encoding of text files, such as `cp1252` or `utf-16`. Default: UTF-8."""
     subset: str | None = None
-    """The configuration of a Hub set."""
+    """The configuration of a Hub set, a subfolder, or a sheet of an `.xlsx` file."""
     split: str = "train"
     """The split of a Hub set or saved folder."""
     revision: str | None = None
     """The branch, tag or commit of a Hub set."""
     streaming: bool | None = None
-    """Read as the run goes. Default: for `c4`, `c4_validation` and sets too large to cache."""
+    """Read as the run goes. Default: only for `c4` and `c4_validation`."""
     shuffle: bool = True
     """Train in a new random order each epoch."""
 
@@ -157,6 +157,9 @@ class Lora(Section):
     targets: list[str] | None = None
     """Hugging Face's module names, `embed_tokens` and `lm_head` included. Default: the seven
     projections."""
+    token_ids: list[NonNegativeInt] = []
+    """Tokens whose embeddings and head weights are trained beside the adapter. New tokens, and
+    those in the data that the base model was never trained on, are added to the list."""
     adapter: str | None = None
     """A PEFT folder to go on from. It supplies the keys above that are left out."""
 

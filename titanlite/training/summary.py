@@ -50,7 +50,10 @@ def _lora(job: Job) -> str:
         return ""
     settings = f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout or 0:g}"
     start = f", from {lora.adapter}" if lora.adapter else ""
-    return f"{settings}, on {', '.join(lora.targets or [])}{start}"
+    tokens = f"; also trains the embeddings of {len(lora.token_ids):,} tokens" * bool(
+        lora.token_ids
+    )
+    return f"{settings}, on {', '.join(lora.targets or [])}{start}{tokens}"
 
 
 def _resuming(job: Job, saved: Saved) -> str:
