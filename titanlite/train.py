@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING
 from titanlite.cli import guarded, rank_main
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.launch.launcher import run_as_rank
 from titanlite.launch.signals import STOPPED, StopRequest
+from titanlite.launcher import run_as_rank
 from titanlite.optimizers.schedule import learning_rate
 from titanlite.watch.console import set_up_logging
 from titanlite.watch.monitor import Monitor
 
 if TYPE_CHECKING:  # torch is imported only once the job file has been found sound.
     from titanlite.data.batch import Batch
+    from titanlite.devices import Device
     from titanlite.training.run import Run
     from titanlite.training.trainer import Trainer
 
@@ -26,30 +27,48 @@ log = logging.getLogger("titanlite.train")
 
 def train(job: Job) -> int:
     """Train as one rank, from the folder's latest checkpoint if any. Returns the exit status."""
+    from titanlite.training.out_of_memory import fallback_plan, release_memory
     from titanlite.training.run import claimed
     from titanlite.training.setup import on_device
-    from titanlite.training.trainer import Trainer
 
     with on_device(job) as (setup, device), claimed(setup) as run:
         if run.finished:
             log.info("%s has finished, at step %d.", job.job.dump_folder, run.progress.step)
             run.hand_back()
             return 0
-        run.peers.on_leader(run.announce)
-        trainer = Trainer(setup.inputs, device)
-        trainer.load(run.saved, with_optimizer=True)
-        with StopRequest() as stop:
-            fault = _loop(run, trainer, stop)
-            if run.finished:
-                run.hand_back()
-                return 0
-            run.save(trainer, None, last=True)
-            run.checkpoints.wait()
-            kept = "The same command goes on." if job.checkpoint.enable else "Checkpoints are off."
-            log.info("Stopped at step %d. %s", run.progress.step, kept)
-            if fault := next(filter(None, run.peers.gather(fault)), None):
-                raise fault
-            return STOPPED if job.checkpoint.enable else 1
+        start, stop = run.progress.step, StopRequest()
+        while True:
+            run.peers.on_leader(run.announce)
+            try:
+                return _train_with_plan(run, device, stop)
+            except Exception as error:
+                # Before the first update, nothing is lost by starting again with a smaller plan.
+                if run.progress.step > start or not (smaller := fallback_plan(setup.plan, error)):
+                    raise
+            release_memory()  # Only here has the error let go of the tensors in its traceback.
+            setup.switch_to(smaller, device)
+            run.job = setup.job
+
+
+def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
+    from titanlite.training.trainer import Trainer
+
+    job, trainer = run.job, Trainer(run.setup.inputs, device)
+    trainer.load(run.saved, with_optimizer=True)
+    if device.kind == "cuda":
+        trainer.engine.state()  # Allocate the moments now, so that step 1 needs as much as any.
+    with stop:
+        fault = _loop(run, trainer, stop)
+        if run.finished:
+            run.hand_back()
+            return 0
+        run.save(trainer, None, last=True)
+        run.checkpoints.wait()
+        kept = "The same command goes on." if job.checkpoint.enable else "Checkpoints are off."
+        log.info("Stopped at step %d. %s", run.progress.step, kept)
+        if fault := next(filter(None, run.peers.gather(fault)), None):
+            raise fault
+        return STOPPED if job.checkpoint.enable else 1
 
 
 def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from titanlite.config.keys import shown
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.launch.launcher import rank_count
+from titanlite.launcher import rank_count
 from titanlite.models.sizes import DEBUG
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.hardware import Hardware, named_hardware

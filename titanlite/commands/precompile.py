@@ -6,7 +6,8 @@ import time
 from contextlib import closing
 
 from titanlite.config.schema import Job
-from titanlite.trainium.precompile import compile_only
+from titanlite.launcher import launch
+from titanlite.trainium.precompile import precompile
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +15,8 @@ STEPS = 2  # A first step may have graphs of its own.
 
 
 def run(job: Job, args: argparse.Namespace) -> int:
-    return compile_only(job, ["precompile", args.job_file, *args.overrides], lambda: _rehearse(job))
+    argv = ["precompile", args.job_file, *args.overrides]
+    return precompile(job, argv, lambda: launch(job, argv, lambda: _rehearse(job)))
 
 
 def _rehearse(job: Job) -> None:

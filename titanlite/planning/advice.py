@@ -7,7 +7,7 @@ from typing import Any
 
 from titanlite.planning.hardware import GPUS_PER_NODE
 from titanlite.planning.layouts import given_degrees, layouts
-from titanlite.planning.search import best_setup, fits, peak_gib
+from titanlite.planning.search import best_setup, fits, with_less_memory
 from titanlite.planning.workload import Setup, Workload
 
 MOST_NODES = 128
@@ -19,10 +19,9 @@ Change = dict[str, Any]
 
 def advise(work: Workload, setup: Setup) -> str:
     if fits(work, setup):
-        limit = {"job.memory_gib": float(f"{0.95 * peak_gib(work, setup):.3g}")}
-        work = _changed(work, limit)
+        work = with_less_memory(work, setup)
         if _can_fit(work):
-            return f"To plan for less, use {_as_overrides(limit)}."
+            return f"To plan for less, use --job.memory_gib {work.job.job.memory_gib}."
     ways = []
     if change := next((c for c in _changes(work, setup) if _can_fit(_changed(work, c))), None):
         ways.append(f"with {_as_overrides(change)}")

@@ -1,7 +1,7 @@
 """The plan of a job on some hardware: the fastest choices that fit, written into the job."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from titanlite.config.schema import Job
@@ -12,7 +12,7 @@ from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import DEGREES, Layout, check_layout
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
-from titanlite.planning.search import best_setup, fits, usable_gib
+from titanlite.planning.search import best_setup, fits, usable_gib, with_less_memory
 from titanlite.planning.workload import Setup, Workload
 
 
@@ -24,6 +24,8 @@ class Plan:
     """The keys that were chosen for the hardware, by dotted name."""
     work: Workload
     setup: Setup
+    asked: Job
+    """The job as it was before planning."""
 
     @property
     def layout(self) -> Layout:
@@ -41,6 +43,26 @@ class Plan:
     @property
     def fits(self) -> bool:
         return fits(self.work, self.setup)
+
+    def on(self, hardware: Hardware) -> "Plan":
+        """Plan again for other hardware of the same kind, keeping the global batch."""
+        work = replace(self.work, hardware=hardware)
+        setup = best_setup(self._with_same_batch(work))
+        return _written_out(self.asked, work, setup, self.job.training.global_batch_size)
+
+    def smaller(self) -> "Plan | None":
+        """The fastest plan that needs a tenth less memory, or else the one that needs least.
+
+        It has the same global batch, so it gives the same results. None means that the job's own
+        keys leave no way to need less.
+        """
+        setup = best_setup(self._with_same_batch(with_less_memory(self.work, self.setup)))
+        plan = _written_out(self.asked, self.work, setup, self.job.training.global_batch_size)
+        return plan if plan.memory_gib < self.memory_gib else None
+
+    def _with_same_batch(self, work: Workload) -> Workload:
+        batch = {"global_batch_size": self.job.training.global_batch_size}
+        return replace(work, job=work.job.updated(training=batch))
 
     def advice(self) -> str:
         """The smallest changes that fit. If the plan does, it is taken to have run out anyway."""
@@ -69,16 +91,20 @@ def make_plan(
             f"training.seq_len = {seq_len} is split over parallelism.tensor_parallel_degree = "
             f"{tensor} ranks. Use a multiple of that, such as {seq_len + -seq_len % tensor}."
         )
+    rows = global_batch_size(job.training, setup.layout.data_parallel, rows_per_epoch)
+    return _written_out(job, work, setup, rows)
+
+
+def _written_out(asked: Job, work: Workload, setup: Setup, global_batch: int | None) -> Plan:
     planned = _with_setup(work, setup)
     choices = {
         f"{section}.{key}": value
         for section, keys in planned
         for key, value in keys
-        if value != getattr(getattr(job, section), key)
+        if value != getattr(getattr(asked, section), key)
     }
-    rows = global_batch_size(job.training, setup.layout.data_parallel, rows_per_epoch)
-    planned = planned.updated(training={"global_batch_size": rows})
-    return Plan(planned, choices, work, setup)
+    planned = planned.updated(training={"global_batch_size": global_batch})
+    return Plan(planned, choices, work, setup, asked)
 
 
 def _with_setup(work: Workload, setup: Setup) -> Job:

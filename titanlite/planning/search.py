@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 
 from titanlite.planning.layouts import Layout, layouts
 from titanlite.planning.length import global_batch_size
@@ -16,6 +17,7 @@ USABLE_SHARE = {"cuda": 0.95, "cpu": 0.8, "neuron": 0.8, "xla": 0.8}
 # Assumed: what a GPU loses outside PyTorch's allocator, however small it is.
 CUDA_CONTEXT_GIB = 0.6
 NCCL_GIB = 0.6
+SMALLER_SHARE = 0.9
 NEAR_TIE = 1.01  # On an accelerator, a gain this small is not worth any memory.
 CPU_TOKENS = 2_048
 GPU_VALUES = 16_384 * 4_096  # Tokens times width: a larger micro-batch is no faster.
@@ -34,6 +36,12 @@ def peak_gib(work: Workload, setup: Setup) -> float:
 
 def fits(work: Workload, setup: Setup) -> bool:
     return peak_gib(work, setup) <= usable_gib(work)
+
+
+def with_less_memory(work: Workload, setup: Setup) -> Workload:
+    """Lower `job.memory_gib` so that whatever fits needs about a tenth less than `setup` does."""
+    limit = SMALLER_SHARE * peak_gib(work, setup) / USABLE_SHARE[work.hardware.kind]
+    return replace(work, job=work.job.updated(job={"memory_gib": float(f"{limit:.3g}")}))
 
 
 def best_setup(work: Workload) -> Setup:

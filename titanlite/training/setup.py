@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from titanlite import run_folder
 from titanlite.assemble import Inputs, open_inputs
+from titanlite.checkpoints.identity import identity as identity_of
 from titanlite.config.schema import Job
 from titanlite.data.corpus import Corpus, open_corpus
 from titanlite.devices import Device, find_hardware, open_device
@@ -20,15 +18,16 @@ from titanlite.parallel.peers import Peers
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.layouts import check_layout
 from titanlite.planning.length import with_length
+from titanlite.planning.rates import with_measured_rates
+from titanlite.training.out_of_memory import after_restarts, is_out_of_memory
 from titanlite.trainium.checks import for_trainium
 
 log = logging.getLogger(__name__)
 
 ESTIMATE_ERROR = 1.1
-OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "ALLOC_FAILED")  # A CPU, NCCL, cuBLAS.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     inputs: Inputs
     """Its job has every key filled in."""
@@ -41,6 +40,15 @@ class Setup:
     def job(self) -> Job:
         return self.inputs.job
 
+    def switch_to(self, plan: Plan, device: Device) -> None:
+        """Use another layout, micro-batch and recomputation for the next `Trainer`."""
+        device.job = self.job.updated(
+            parallelism=plan.job.parallelism.model_dump(),
+            activation_checkpoint=plan.job.activation_checkpoint.model_dump(),
+            training={"local_batch_size": plan.job.training.local_batch_size},
+        )
+        self.plan, self.inputs = plan, replace(self.inputs, job=device.job)
+
 
 @contextmanager
 def on_device(job: Job, training: bool = True) -> Iterator[tuple[Setup, Device]]:
@@ -48,21 +56,21 @@ def on_device(job: Job, training: bool = True) -> Iterator[tuple[Setup, Device]]
     rank = find_rank()
     inputs, corpus, plan, identity = _settle(job, rank, training)
     device = open_device(inputs.job, rank)
-    try:
-        with device.running():
-            peers = Peers(job.comm.init_timeout_seconds)
-            _check_agreement(peers.gather(plan.choices | identity))
-            yield Setup(inputs, corpus, plan, identity, peers), device
-    except (MemoryError, RuntimeError) as error:
-        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (typed or any(words in str(error) for words in OUT_OF_MEMORY)):
-            raise
-        raise RunError(f"The device ran out of memory. {plan.advice()}") from None
+    with device.running():
+        setup = Setup(inputs, corpus, plan, identity, Peers(job.comm.init_timeout_seconds))
+        setup.switch_to(after_restarts(_shared_plan(plan, setup.peers)), device)
+        _check_agreement(setup.peers.gather(setup.plan.choices | identity))
+        try:
+            yield setup, device
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(f"The device ran out of memory. {setup.plan.advice()}") from None
 
 
 def _settle(job: Job, rank: Rank, training: bool) -> tuple[Inputs, Corpus, Plan, dict[str, Any]]:
     """The cheap checks come first, then the data, and the weights' download last."""
-    hardware = find_hardware(job, rank=rank)
+    hardware = with_measured_rates(find_hardware(job, rank=rank))
     inputs = open_inputs(job)
     job, model = for_trainium(inputs.job, hardware), inputs.architecture
     check_layout(job.parallelism, model, hardware)
@@ -74,7 +82,7 @@ def _settle(job: Job, rank: Rank, training: bool) -> tuple[Inputs, Corpus, Plan,
     if training:
         _check_fit(plan)
     tokenizer = inputs.tokenizer.fingerprint if inputs.tokenizer else None
-    identity = run_folder.identity(
+    identity = identity_of(
         job,
         model,
         data=corpus.fingerprint,
@@ -84,15 +92,23 @@ def _settle(job: Job, rank: Rank, training: bool) -> tuple[Inputs, Corpus, Plan,
     return inputs, corpus, plan, identity
 
 
+def _shared_plan(plan: Plan, peers: Peers) -> Plan:
+    """If the ranks' devices or measured rates differ, all plan for the one with least memory."""
+    devices = [each["hardware"] for each in peers.gather({"hardware": plan.work.hardware})]
+    if all(hardware == devices[0] for hardware in devices):
+        return plan
+    return plan.on(min(devices, key=lambda hardware: hardware.memory_gib))
+
+
 def _check_agreement(settings: list[dict[str, Any]]) -> None:
-    """Each rank has read the files and planned for its own device. Unlike ones would hang."""
+    """Each rank has read the files for itself. Ranks that ran different jobs would hang."""
     first = settings[0]
     for rank, other in enumerate(settings):
         if keys := [key for key in first | other if first.get(key) != other.get(key)]:
             lines = "".join(f"  {key}: {first.get(key)!r} and {other.get(key)!r}\n" for key in keys)
             raise JobError(
                 f"Ranks 0 and {rank} would not run the same job:\n{lines}Every rank must read the "
-                "same files. On unequal devices, set job.memory_gib to the smallest one's."
+                "same files. On unequal devices, set the keys above in the job file."
             )
 
 
