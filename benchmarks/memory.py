@@ -156,8 +156,8 @@ def plan_of(case):
 
 def measure(plan, steps=2):
     """The peak as rank 0, in GiB. The first step lacks state that the second has."""
-    job, hardware, setup = plan.job, plan.work.hardware, plan.setup
-    shape = (setup.rows * min(setup.micro_batches, 2), job.training.seq_len)
+    job, hardware, strategy = plan.job, plan.work.hardware, plan.strategy
+    shape = (strategy.micro_batch_size * min(strategy.micro_batches, 2), job.training.seq_len)
     zeros = np.zeros(shape, np.int64)
     batch = Batch(zeros, zeros, zeros + np.arange(shape[1]), zeros)
     rank = Rank(0, 0, hardware.count, hardware.per_node, "")

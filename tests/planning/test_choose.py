@@ -36,23 +36,23 @@ def test_qwen3_8b_with_lora_fits_24_gib_by_default(plan):
 def test_recomputation_grows_only_as_memory_shrinks(plan):
     plans = [plan("1xH100", f"{QWEN_LORA} --job.memory_gib {gib}") for gib in (79, 32, 24)]
     assert [p.job.activation_checkpoint.mode == "none" for p in plans] == [True, False, False]
-    assert plans[1].setup.recomputed < plans[2].setup.recomputed < 36
+    assert plans[1].strategy.recomputed < plans[2].strategy.recomputed < 36
     assert all(p.memory_gib < gib for p, gib in zip(plans, (79, 32, 24), strict=True))
 
 
 @pytest.mark.parametrize("devices", ["1x24GiB", "trn1.2xlarge"])
 def test_a_smaller_micro_batch_comes_before_recomputation(plan, devices):
-    assert plan(devices, "--model.name qwen3 --model.flavor 0.6B").setup.recomputed == 0
+    assert plan(devices, "--model.name qwen3 --model.flavor 0.6B").strategy.recomputed == 0
 
 
 def test_a_micro_batch_that_saturates_the_gpu_is_not_doubled(plan):
     overrides = "--model.config.num_hidden_layers 8 --training.seq_len 8192"
-    assert plan("1xH200", overrides).setup.rows == 1
+    assert plan("1xH200", overrides).strategy.micro_batch_size == 1
 
 
 def test_a_model_is_split_only_as_far_as_it_must_be(plan):
-    assert plan("8xH100", "--model.flavor s").setup.layout == (8, 1, 1)
-    assert plan("8xH100", "--training.seq_len 8192").setup.layout == (1, 8, 1)
+    assert plan("8xH100", "--model.flavor s").strategy.layout == (8, 1, 1)
+    assert plan("8xH100", "--training.seq_len 8192").strategy.layout == (1, 8, 1)
 
 
 @pytest.mark.parametrize("devices", ["2x4090", "4x3090", "4xA10G", "8xL4", "8x24GiB"])
@@ -80,14 +80,14 @@ def test_a_local_batch_size_is_multiplied_by_every_rank_where_that_fits(plan):
 
 def test_tensor_parallelism_stays_in_a_node_unless_asked(plan):
     one_row = "--training.global_batch_size 1"
-    assert plan("64xH100", one_row).setup.layout.tensor <= 8
-    assert plan("64xH100", "--parallelism.tensor_parallel_degree 16").setup.layout.tensor == 16
+    assert plan("64xH100", one_row).strategy.layout.tensor <= 8
+    assert plan("64xH100", "--parallelism.tensor_parallel_degree 16").strategy.layout.tensor == 16
 
 
-def test_a_chosen_tensor_degree_is_one_that_the_row_and_the_chips_allow(plan):
+def test_a_chosen_tensor_degree_is_one_that_the_sequence_and_the_chips_allow(plan):
     one_row = "--training.global_batch_size 1"
-    assert plan("8xH100", f"{one_row} --training.seq_len 8190").setup.layout.tensor == 2
-    assert plan("trn1.32xlarge", "--training.global_batch_size 8").setup.layout.tensor != 4
+    assert plan("8xH100", f"{one_row} --training.seq_len 8190").strategy.layout.tensor == 2
+    assert plan("trn1.32xlarge", "--training.global_batch_size 8").strategy.layout.tensor != 4
 
 
 def test_a_cpu_gets_float32_small_micro_batches_and_no_compilation(plan):
@@ -162,10 +162,10 @@ def test_a_plan_that_ran_out_anyway_is_advised_a_smaller_one(plan):
 def test_a_plan_uses_every_rank_keeps_the_batch_and_means_what_it_wrote(plan, size, n, gib, rows):
     overrides = f"--model.flavor {size} --training.global_batch_size {rows}"
     first = plan(f"{n}x{gib}GiB", overrides)
-    layout, setup = first.setup.layout, first.setup
+    layout, strategy = first.strategy.layout, first.strategy
     assert layout.data_parallel * layout.tensor == n
     assert first.job.training.global_batch_size == rows
-    assert setup.rows * setup.micro_batches * layout.data_parallel >= rows
+    assert strategy.micro_batch_size * strategy.micro_batches * layout.data_parallel >= rows
     chosen = " ".join(f"--{key} {value}" for key, value in first.choices.items())
     again = plan(f"{n}x{gib}GiB", f"{overrides} {chosen}")
-    assert (again.setup, again.choices) == (setup, {})
+    assert (again.strategy, again.choices) == (strategy, {})

@@ -1,6 +1,9 @@
 """Show a job's size, layout, memory and length, and whether it fits.
 
-It allocates no model, downloads no weights and reads only a sample of the data.
+    titanlite plan JOB.toml --devices 2x4090
+
+Without --devices, it plans for this machine. It allocates no model, downloads no weights and reads
+only a sample of the data.
 """
 
 import argparse
@@ -31,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--devices", help="other hardware: 8xH100, 1x24GiB, trn1.32xlarge")
+    parser.add_argument("--devices", help="plan for 8xH100, 2x4090, 1x24GiB, trn1.32xlarge...")
     parser.add_argument("--nodes", type=int, metavar="N", help="spread the devices over N nodes")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -46,14 +49,14 @@ def run(job: Job, args: argparse.Namespace) -> None:
     else:
         hardware = _this_machine(job, args.nodes or 1)
     inputs = _open(job)
-    job, training, rows = for_trainium(inputs.job, hardware), job.training, None
+    job, training, sequences = for_trainium(inputs.job, hardware), job.training, None
     if training.epochs or not (training.global_batch_size or training.local_batch_size):
         try:
-            rows = estimate_rows(job, inputs.tokenizer, inputs.architecture.vocab_size)
-        except JobError as error:  # A plan is often made away from the data.
+            sequences = estimate_rows(job, inputs.tokenizer, inputs.architecture.vocab_size)
+        except JobError as error:  # People often plan on a machine that lacks the data.
             log.warning("The data's length is unknown. %s", error)
-    plan = make_plan(job, inputs.architecture, hardware, rows)
-    report = _report(plan, rows)
+    plan = make_plan(job, inputs.architecture, hardware, sequences)
+    report = _report(plan, sequences)
     print(json.dumps(report) if args.json else _as_text(plan, report))
 
 
@@ -81,18 +84,20 @@ def _this_machine(job: Job, nodes: int) -> Hardware:
     if needed <= hardware.count or os.environ.get("NGPU"):
         return hardware
     log.warning(
-        "The job's layout takes %d ranks, and there are %d here. Planning for %d like them; "
-        "--devices plans for other hardware.",
+        "The job's layout takes %d ranks, and there are %d here. Planning for %d such devices. "
+        "Use --devices to plan for other hardware.",
         *(needed, hardware.count, needed),
     )
     return replace(hardware, count=needed)
 
 
-def _report(plan: Plan, rows: int | None) -> dict[str, Any]:
+def _report(plan: Plan, sequences: int | None) -> dict[str, Any]:
     job, count = plan.job, plan.work.sizes(1).model
     training, steps = job.training, job.training.steps
-    if rows is not None:
-        job = with_length(job, 1, rows, lambda size, epochs: math.ceil(rows * epochs / size))
+    if sequences is not None:
+        job = with_length(
+            job, 1, sequences, lambda size, epochs: math.ceil(sequences * epochs / size)
+        )
         steps = job.training.steps
     step_tokens = (training.global_batch_size or 0) * training.seq_len
     return {
@@ -113,19 +118,22 @@ def _report(plan: Plan, rows: int | None) -> dict[str, Any]:
 
 def _as_text(plan: Plan, report: dict[str, Any]) -> str:
     hardware, training = plan.work.hardware, plan.job.training
-    replicate, shard, tensor = plan.setup.layout
+    replicate, shard, tensor = plan.strategy.layout
     length = "unknown without training.steps or the data's size"
     if report["steps"]:
         about = "about " if training.epochs else ""
         length = f"{about}{report['steps']:,} steps, {report['tokens']:,} tokens"
+    parameters, trained = report["parameters"], report["trainable_parameters"]
     lines = {
-        "parameters": f"{report['parameters']:,}, {report['trainable_parameters']:,} trained",
+        "parameters": f"{parameters:,}, of which {trained:,} are trained"
+        if trained < parameters
+        else f"{parameters:,}, all trained",
         "devices": f"{hardware.count} x {hardware.name}, {hardware.memory_gib:.0f} GiB each, "
         f"{hardware.per_node} in a node",
         "layout": f"{replicate} replicate x {shard} shard x {tensor} tensor",
         "step": f"{training.global_batch_size:,} x {training.seq_len:,} tokens",
-        "micro-batches": f"{plan.setup.micro_batches} on each rank, of "
-        f"{plan.setup.rows} x {training.seq_len:,} tokens",
+        "micro-batches": f"{plan.strategy.micro_batches} on each rank, of "
+        f"{plan.strategy.micro_batch_size} x {training.seq_len:,} tokens",
         "length": length,
         "memory": f"{plan.memory_gib:7.2f} GiB on each device",
         **{f"  {part}": f"{gib:7.2f}" for part, gib in plan.memory.items() if gib},

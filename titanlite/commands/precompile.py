@@ -1,4 +1,9 @@
-"""Fill the compile cache by taking a few steps. It writes no weights and no metrics."""
+"""Compile a job's graphs ahead of time, so that training starts quickly.
+
+    titanlite precompile JOB.toml
+
+It takes a few steps to fill the compile cache, and writes no weights and no metrics.
+"""
 
 import argparse
 import logging
@@ -11,15 +16,15 @@ from titanlite.trainium.precompile import precompile
 
 log = logging.getLogger(__name__)
 
-STEPS = 2  # A first step may have graphs of its own.
+STEPS = 2  # The first step may compile other graphs than the later ones.
 
 
 def run(job: Job, args: argparse.Namespace) -> int:
     argv = ["precompile", args.job_file, *args.overrides]
-    return precompile(job, argv, lambda: launch(job, argv, lambda: _rehearse(job)))
+    return precompile(job, argv, lambda: launch(job, argv, lambda: _take_steps(job)))
 
 
-def _rehearse(job: Job) -> None:
+def _take_steps(job: Job) -> None:
     from titanlite.training.setup import on_device
     from titanlite.training.trainer import Trainer
 
@@ -30,11 +35,11 @@ def _rehearse(job: Job) -> None:
         began, job = time.perf_counter(), setup.job
         trainer = Trainer(setup.inputs, device)
         trainer.load(None)
-        mesh, rows = trainer.mesh, job.training.global_batch_size or 0
-        with closing(setup.corpus.batches(rows, mesh.data_rank, mesh.data_ranks, None)) as batches:
+        mesh, size = trainer.mesh, job.training.global_batch_size or 0
+        with closing(setup.corpus.batches(size, mesh.data_rank, mesh.data_ranks, None)) as batches:
             for step in range(1, STEPS + 1):
                 batch = next(batches)
                 if job.validation.enable:
                     trainer.evaluate([batch])
                 trainer.train_step(batch, step, job.optimizer.lr or 0.0)()
-        log.info("Went through every graph of the job in %.0f s.", time.perf_counter() - began)
+        log.info("Compiled every graph of the job in %.0f s.", time.perf_counter() - began)

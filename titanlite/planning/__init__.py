@@ -1,1 +1,1 @@
-"""What a job will take, and how to lay it out: its length, its memory, its devices."""
+"""Estimates a job's length, memory and speed, and chooses how to run it. No file imports torch."""

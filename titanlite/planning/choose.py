@@ -1,4 +1,4 @@
-"""The plan of a job on some hardware: the fastest choices that fit, written into the job."""
+"""Makes a job's plan: the fastest strategy that fits the hardware, written into the job's keys."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,29 +12,29 @@ from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import DEGREES, Layout, check_layout
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
-from titanlite.planning.search import best_setup, fits, usable_gib, with_less_memory
-from titanlite.planning.workload import Setup, Workload
+from titanlite.planning.search import best_strategy, fits, usable_gib, with_less_memory
+from titanlite.planning.workload import Strategy, Workload
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    """With the global batch and every key that depends on the hardware filled in."""
+    """The job with its global batch and every key that depends on the hardware filled in."""
     choices: dict[str, Any]
     """The keys that were chosen for the hardware, by dotted name."""
     work: Workload
-    setup: Setup
+    strategy: Strategy
     asked: Job
     """The job as it was before planning."""
 
     @property
     def layout(self) -> Layout:
-        return self.setup.layout
+        return self.strategy.layout
 
     @property
     def memory(self) -> dict[str, float]:
-        """GiB by part, on each device."""
-        return estimate_memory(self.work, self.setup)
+        """The estimated GiB on each device, by what they hold."""
+        return estimate_memory(self.work, self.strategy)
 
     @property
     def memory_gib(self) -> float:
@@ -42,22 +42,22 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return fits(self.work, self.setup)
+        return fits(self.work, self.strategy)
 
     def on(self, hardware: Hardware) -> "Plan":
         """Plan again for other hardware of the same kind, keeping the global batch."""
         work = replace(self.work, hardware=hardware)
-        setup = best_setup(self._with_same_batch(work))
-        return _written_out(self.asked, work, setup, self.job.training.global_batch_size)
+        strategy = best_strategy(self._with_same_batch(work))
+        return _as_plan(self.asked, work, strategy, self.job.training.global_batch_size)
 
     def smaller(self) -> "Plan | None":
-        """The fastest plan that needs a tenth less memory, or else the one that needs least.
+        """The fastest plan that needs a tenth less memory, or else the smallest.
 
         It has the same global batch, so it gives the same results. None means that the job's own
-        keys leave no way to need less.
+        keys leave no smaller plan.
         """
-        setup = best_setup(self._with_same_batch(with_less_memory(self.work, self.setup)))
-        plan = _written_out(self.asked, self.work, setup, self.job.training.global_batch_size)
+        strategy = best_strategy(self._with_same_batch(with_less_memory(self.work, self.strategy)))
+        plan = _as_plan(self.asked, self.work, strategy, self.job.training.global_batch_size)
         return plan if plan.memory_gib < self.memory_gib else None
 
     def _with_same_batch(self, work: Workload) -> Workload:
@@ -65,17 +65,17 @@ class Plan:
         return replace(work, job=work.job.updated(training=batch))
 
     def advice(self) -> str:
-        """The smallest changes that fit. If the plan does, it is taken to have run out anyway."""
+        """How to make the job fit. For a plan that should fit but ran out, how to use less."""
         return (
             f"The estimate is {self.memory_gib:.1f} GiB on each device, where "
-            f"{usable_gib(self.work):.1f} GiB are usable. {advise(self.work, self.setup)}"
+            f"{usable_gib(self.work):.1f} GiB are usable. {advise(self.work, self.strategy)}"
         )
 
 
 def make_plan(
-    job: Job, architecture: Architecture, hardware: Hardware, rows_per_epoch: int | None = None
+    job: Job, architecture: Architecture, hardware: Hardware, sequences_per_epoch: int | None = None
 ) -> Plan:
-    """Keys that the job gives are kept. If nothing fits, the plan is the one that needs least."""
+    """Keys that the job sets are kept. If nothing fits, the plan needs as little as it can."""
     check_layout(job.parallelism, architecture, hardware)
     on_accelerator = hardware.kind != "cpu"
     precision = "bfloat16" if on_accelerator and hardware.bfloat16 else "float32"
@@ -83,20 +83,20 @@ def make_plan(
         training={"mixed_precision_param": precision},
         compile={"enable": hardware.kind in ("cuda", "neuron")},
     )
-    work = Workload(planned, architecture, hardware, rows_per_epoch)
-    setup = best_setup(work)
-    tensor, seq_len = setup.layout.tensor, job.training.seq_len
-    if (on_accelerator or planned.compile.enable) and setup.rows * seq_len % tensor:
+    work = Workload(planned, architecture, hardware, sequences_per_epoch)
+    strategy = best_strategy(work)
+    tensor, seq_len = strategy.layout.tensor, job.training.seq_len
+    if (on_accelerator or planned.compile.enable) and strategy.micro_batch_size * seq_len % tensor:
         raise JobError(
             f"training.seq_len = {seq_len} is split over parallelism.tensor_parallel_degree = "
             f"{tensor} ranks. Use a multiple of that, such as {seq_len + -seq_len % tensor}."
         )
-    rows = global_batch_size(job.training, setup.layout.data_parallel, rows_per_epoch)
-    return _written_out(job, work, setup, rows)
+    batch = global_batch_size(job.training, strategy.layout.data_parallel, sequences_per_epoch)
+    return _as_plan(job, work, strategy, batch)
 
 
-def _written_out(asked: Job, work: Workload, setup: Setup, global_batch: int | None) -> Plan:
-    planned = _with_setup(work, setup)
+def _as_plan(asked: Job, work: Workload, strategy: Strategy, global_batch: int | None) -> Plan:
+    planned = _with_strategy(work, strategy)
     choices = {
         f"{section}.{key}": value
         for section, keys in planned
@@ -104,21 +104,21 @@ def _written_out(asked: Job, work: Workload, setup: Setup, global_batch: int | N
         if value != getattr(getattr(asked, section), key)
     }
     planned = planned.updated(training={"global_batch_size": global_batch})
-    return Plan(planned, choices, work, setup, asked)
+    return Plan(planned, choices, work, strategy, asked)
 
 
-def _with_setup(work: Workload, setup: Setup) -> Job:
+def _with_strategy(work: Workload, strategy: Strategy) -> Job:
     layers = work.model.num_hidden_layers
-    recomputation: dict[str, Any] = {"mode": "full" if setup.recomputed else "none"}
+    recomputation: dict[str, Any] = {"mode": "full" if strategy.recomputed else "none"}
     if work.job.activation_checkpoint.mode:
         recomputation = {}
-    elif setup.keeps_only_matmuls:
+    elif strategy.keeps_only_matmuls:
         recomputation = {"mode": "selective", "selective_ac_option": "op"}
-    elif 0 < setup.recomputed < layers:
-        budget = math.ceil(1000 * (layers - setup.recomputed) / layers) / 1000
+    elif 0 < strategy.recomputed < layers:
+        budget = math.ceil(1000 * (layers - strategy.recomputed) / layers) / 1000
         recomputation = {"mode": "memory_budget", "memory_budget": budget}
     return work.job.updated(
-        parallelism=dict(zip(DEGREES, setup.layout, strict=True)),
-        training={"local_batch_size": setup.rows},
+        parallelism=dict(zip(DEGREES, strategy.layout, strict=True)),
+        training={"local_batch_size": strategy.micro_batch_size},
         activation_checkpoint=recomputation,
     )

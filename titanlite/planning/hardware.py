@@ -1,4 +1,4 @@
-"""The devices that a plan is made for, and the ones that `--devices` knows by name."""
+"""Describes the devices that a plan is made for, from a driver's name or from `--devices`."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from titanlite.planning.measured import MeasuredRates
 
 GPUS_PER_NODE = 8
 
-# Ranks in an instance, then GiB and TFLOP/s for each rank.
+# For each instance type: its ranks, and then each rank's GiB and bfloat16 TFLOP/s.
 TRAINIUM = {
     "trn1.2xlarge": (2, 16, 95),
     "trn1.32xlarge": (32, 16, 95),
@@ -28,10 +28,10 @@ class Hardware:
     kind: Literal["cpu", "cuda", "neuron", "xla"]
     name: str
     count: int
-    """Ranks in the whole job."""
+    """The number of ranks in the whole job."""
     per_node: int
     memory_gib: float
-    """For each rank. On a CPU, that is its share of the host's memory."""
+    """Each rank's memory. On a CPU, that is its share of the host's."""
     peak_flops: float | None = None
     bfloat16: bool = True
     measured: MeasuredRates = field(default_factory=MeasuredRates)
@@ -69,7 +69,7 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def named_hardware(devices: str, nodes: int | None = None, device: str = "auto") -> Hardware:
-    """From `8xH100`, `1x24GiB` or `trn1.32xlarge`. `device` is `job.device`."""
+    """Parse `8xH100`, `1x24GiB` or `trn1.32xlarge`. `device` is the value of `job.device`."""
     counted = re.fullmatch(r"([1-9]\d{0,5})\s*x\s*(.+)", devices.strip().lower())
     count, name = (int(counted[1]), counted[2]) if counted else (1, devices.strip().lower())
     if name in TRAINIUM:

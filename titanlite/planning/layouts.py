@@ -1,4 +1,4 @@
-"""The ways to lay a model out over a number of ranks."""
+"""The ways to split the ranks between replication, sharding and tensor parallelism (TP)."""
 
 import math
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def given_degrees(parallelism: Parallelism) -> dict[str, int]:
 
 
 def tensor_degrees(model: Architecture) -> list[int]:
-    """Those that divide the query heads, and split or replicate the KV heads evenly."""
+    """The TP degrees that divide the query heads, and split or replicate the KV heads evenly."""
     kv_heads = model.num_key_value_heads
     degrees = _divisors(model.num_attention_heads)
     return [degree for degree in degrees if kv_heads % degree == 0 or degree % kv_heads == 0]

@@ -1,4 +1,7 @@
-"""How large a step is and how many there are. Neither depends on the hardware unless asked to."""
+"""Chooses the global batch size and the number of steps.
+
+Neither depends on the hardware, unless the job gives a local batch size and no global one.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,42 +17,46 @@ WARMUP_SHARE = 0.03
 VALIDATIONS = 10
 
 
-def global_batch_size(training: Training, data_parallel: int, rows_per_epoch: int | None) -> int:
+def global_batch_size(
+    training: Training, data_parallel: int, sequences_per_epoch: int | None
+) -> int:
+    """By default a step has about 65,536 tokens, or fewer if that gives under 100 steps."""
     if training.global_batch_size:
         return training.global_batch_size
     if training.local_batch_size:
         return training.local_batch_size * data_parallel
-    rows = max(1, round(STEP_TOKENS / training.seq_len))
-    if not rows_per_epoch:
-        return rows
+    batch = max(1, round(STEP_TOKENS / training.seq_len))
+    if not sequences_per_epoch:
+        return batch
     if training.epochs is None:
-        return min(rows, rows_per_epoch)
-    most = max(1, int(rows_per_epoch * training.epochs / FEWEST_STEPS))
-    # A power of two divides among the usual numbers of ranks.
-    return rows if rows <= most else 1 << (most.bit_length() - 1)
+        return min(batch, sequences_per_epoch)
+    most = max(1, int(sequences_per_epoch * training.epochs / FEWEST_STEPS))
+    # A power of two splits evenly over the usual numbers of ranks.
+    return batch if batch <= most else 1 << (most.bit_length() - 1)
 
 
 def with_length(
     job: Job,
     data_parallel: int,
-    rows_per_epoch: int | None,
+    sequences_per_epoch: int | None,
     steps_for: Callable[[int, float], int],
 ) -> Job:
-    """Fills the global batch, the steps, the warm-up and the steps between validations.
+    """Fill in the global batch, the steps, the warm-up and the steps between validations.
 
-    `rows_per_epoch` is None for a stream. `steps_for` takes a global batch size and epochs.
+    `sequences_per_epoch` is None for a stream. `steps_for(global_batch_size, epochs)` gives
+    the number of steps that those epochs take.
     """
-    rows = global_batch_size(job.training, data_parallel, rows_per_epoch)
+    batch = global_batch_size(job.training, data_parallel, sequences_per_epoch)
     steps, epochs = job.training.steps, job.training.epochs
-    if epochs and rows_per_epoch is not None:
-        in_epochs = max(1, steps_for(rows, epochs))
+    if epochs and sequences_per_epoch is not None:
+        in_epochs = max(1, steps_for(batch, epochs))
         steps = min(steps or in_epochs, in_epochs)
     elif epochs and steps:
         log.warning("training.epochs has no effect: a stream's length is unknown.")
     if steps is None:
         raise JobError("The data is a stream, whose length is unknown. Set training.steps.")
     warmup = round(WARMUP_SHARE * (job.lr_scheduler.total_steps or steps))
-    return job.updated(training={"global_batch_size": rows, "steps": steps}).filled(
+    return job.updated(training={"global_batch_size": batch, "steps": steps}).filled(
         lr_scheduler={"warmup_steps": warmup},
         validation={"freq": max(1, steps // VALIDATIONS) if job.validation.enable else None},
     )

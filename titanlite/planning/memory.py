@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from titanlite.config.schema import PROJECTIONS
-from titanlite.planning.workload import Setup, Workload
+from titanlite.planning.workload import Strategy, Workload
 
 GIB = 2**30
 # The logits that exist at once. A GPU wants few, large matmuls; a CPU, memory that it can reuse.
@@ -44,10 +44,10 @@ def loss_chunk(kind: str, tensor_degree: int, vocab_size: int) -> int:
     return 2 ** int(math.log2(max(CHUNK_LOGITS[kind] * tensor_degree // vocab_size, 128)))
 
 
-def estimate_memory(work: Workload, setup: Setup) -> dict[str, float]:
+def estimate_memory(work: Workload, strategy: Strategy) -> dict[str, float]:
     """GiB by part."""
-    size, shard = work.value_bytes, setup.layout.shard
-    whole, block, _ = work.sizes(setup.layout.tensor)
+    size, shard = work.value_bytes, strategy.layout.shard
+    whole, block, _ = work.sizes(strategy.layout.tensor)
     fsdp = shard > 1 and work.hardware.kind != "xla"
     if fsdp:
         weights = (4 * whole.trained + size * whole.frozen) / shard
@@ -56,30 +56,34 @@ def estimate_memory(work: Workload, setup: Setup) -> dict[str, float]:
     state = 8 * whole.trained
     if work.job.optimizer.name == "Muon":  # One moment in place of two.
         state -= 4 * work.model.num_hidden_layers * block.trained
-    peak = max(_moments(work, setup, fsdp), key=sum)
+    peak = max(_moments(work, strategy, fsdp), key=sum)
     parts = {"weights": weights, "optimizer": state / shard, **peak._asdict()}
     return {name: amount / GIB for name, amount in parts.items()}
 
 
-def _moments(work: Workload, setup: Setup, fsdp: bool) -> list[Moment]:
+def _moments(work: Workload, strategy: Strategy, fsdp: bool) -> list[Moment]:
     job, model, size = work.job, work.model, work.value_bytes
-    _, shard, tensor = setup.layout
+    _, shard, tensor = strategy.layout
     whole, block, root = work.sizes(tensor)
-    tokens, layers = setup.rows * job.training.seq_len, model.num_hidden_layers
+    tokens, layers = strategy.micro_batch_size * job.training.seq_len, model.num_hidden_layers
 
     gradients = 4 * whole.trained / (shard if fsdp else 1)
     # FSDP2 makes its gradients anew in each step's first backward pass.
-    early_gradients = 0 if fsdp and setup.micro_batches == 1 else gradients
+    early_gradients = 0 if fsdp and strategy.micro_batches == 1 else gradients
     table = size * model.hidden_size * math.ceil(model.vocab_size / tensor) * (not job.lora.enabled)
     # The head's gradient waits for the embedding's if they are one weight, or one FSDP2 unit.
     head = table * (fsdp or model.tie_word_embeddings)
 
     each = _block_bytes(work, tensor)
-    kept = each.matmuls if setup.keeps_only_matmuls else each.kept
-    activations = tokens * (setup.recomputed * each.input + (layers - setup.recomputed) * kept)
+    kept = each.matmuls if strategy.keeps_only_matmuls else each.kept
+    activations = tokens * (
+        strategy.recomputed * each.input + (layers - strategy.recomputed) * kept
+    )
     backward = tokens * (each.kept + each.backward) + head + size * block.trained / 3
     last = layers - 1
-    redone = setup.recomputed > last or last in job.activation_checkpoint.recomputed_blocks(layers)
+    redone = strategy.recomputed > last or last in job.activation_checkpoint.recomputed_blocks(
+        layers
+    )
     last_backward = backward - tokens * (each.input if redone else kept)
 
     gathered = sending = at_root = 0
@@ -90,7 +94,7 @@ def _moments(work: Workload, setup: Setup, fsdp: bool) -> list[Moment]:
         sending = gathered + 4 * block.trained
         at_root = max(2 * size * (root.all + block.all), (size + 4) * root.trained)
     return [
-        Moment(early_gradients, activations, table + _loss_bytes(work, setup), gathered),
+        Moment(early_gradients, activations, table + _loss_bytes(work, strategy), gathered),
         Moment(early_gradients, activations, last_backward, sending),
         Moment(gradients, 0, backward, sending),
         Moment(gradients, 0, head + table * (1 + model.tie_word_embeddings), sending),
@@ -134,9 +138,9 @@ def _block_bytes(work: Workload, tensor: int) -> BlockBytes:
     return BlockBytes(size * residual, kept, matmuls, backward)
 
 
-def _loss_bytes(work: Workload, setup: Setup) -> float:
-    model, size, tensor = work.model, work.value_bytes, setup.layout.tensor
-    tokens = setup.rows * work.job.training.seq_len
+def _loss_bytes(work: Workload, strategy: Strategy) -> float:
+    model, size, tensor = work.model, work.value_bytes, strategy.layout.tensor
+    tokens = strategy.micro_batch_size * work.job.training.seq_len
     chunk = min(tokens, loss_chunk(work.hardware.kind, tensor, model.vocab_size))
     logit = 2 * size if work.compiles("loss") else size + 4 * (1 + (size < 4))
     logits = chunk * model.vocab_size / tensor * logit

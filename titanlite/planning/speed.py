@@ -1,6 +1,6 @@
 """An estimate of the seconds that a step takes. It is good enough to rank the ways to run a job."""
 
-from titanlite.planning.workload import Setup, Workload
+from titanlite.planning.workload import Strategy, Workload
 
 # Bytes moved for each trained value in an update: its master, gradient, two moments and cast.
 UPDATE_BYTES = 40
@@ -10,12 +10,12 @@ ELEMENTWISE_ACCESSES = 2.5
 UNHIDDEN_SHARE = 0.25
 
 
-def step_seconds(work: Workload, setup: Setup) -> float:
+def step_seconds(work: Workload, strategy: Strategy) -> float:
     model, size, hardware, rates = work.model, work.value_bytes, work.hardware, work.rates
-    replicate, shard, tensor = setup.layout
+    replicate, shard, tensor = strategy.layout
     whole = work.sizes(tensor).model
-    tokens, layers = setup.rows * work.job.training.seq_len, model.num_hidden_layers
-    compute = _compute_seconds(work, setup)
+    tokens, layers = strategy.micro_batch_size * work.job.training.seq_len, model.num_hidden_layers
+    compute = _compute_seconds(work, strategy)
 
     def sending(amount: float, ranks: int, span: int) -> float:
         """An all-gather or reduce-scatter among `ranks` ranks that lie within `span` neighbours."""
@@ -28,7 +28,7 @@ def step_seconds(work: Workload, setup: Setup) -> float:
 
     launches = layers * rates.block_launch * (1 + 2 * (shard > 1) + (tensor > 1))
     micro_batch = compute + overlapped(launches)
-    passes = 2 + setup.recomputed / layers
+    passes = 2 + strategy.recomputed / layers
     micro_batch += sending(4 * layers * passes * tokens * model.hidden_size * size, tensor, tensor)
     step = sending(2 * 4 * whole.trained / shard, replicate, hardware.count)
     if shard == 1:  # Otherwise FSDP2's collectives are the ones that overlap with computation.
@@ -40,12 +40,12 @@ def step_seconds(work: Workload, setup: Setup) -> float:
         micro_batch += overlapped(sending(fsdp_bytes, shard, shard * tensor))
         micro_batch += 2 * fsdp_bytes / rates.memory  # It copies them out of or into a buffer.
     update = UPDATE_BYTES * whole.trained / shard / rates.memory
-    return setup.micro_batches * micro_batch + step + update
+    return strategy.micro_batches * micro_batch + step + update
 
 
-def _compute_seconds(work: Workload, setup: Setup) -> float:
+def _compute_seconds(work: Workload, strategy: Strategy) -> float:
     """One micro-batch's kernels. A sequence is taken to be one example, all trained."""
-    model, rates, tensor = work.model, work.rates, setup.layout.tensor
+    model, rates, tensor = work.model, work.rates, strategy.layout.tensor
     whole, block, _ = work.sizes(tensor)
     layers, seq_len = model.num_hidden_layers, work.job.training.seq_len
     queries = model.num_attention_heads * model.head_dim / tensor
@@ -54,11 +54,11 @@ def _compute_seconds(work: Workload, setup: Setup) -> float:
     # FLOPs for each token. A matmul runs forward, for its input's gradient, and for its weight's.
     embedding = model.vocab_size * model.hidden_size / tensor * (not model.tie_word_embeddings)
     multiplied = whole.all - embedding  # A table that is only looked up takes no matmul.
-    flops = 2 * (2 * multiplied + min(whole.trained, multiplied) + setup.recomputed * block.all)
+    flops = 2 * (2 * multiplied + min(whole.trained, multiplied) + strategy.recomputed * block.all)
     # Causal attention takes 2 * seq_len * queries forward, and 2.5 times as many backward.
-    flops += 2 * seq_len * queries * (3.5 * layers + setup.recomputed)
+    flops += 2 * seq_len * queries * (3.5 * layers + strategy.recomputed)
 
     activations = (3 * model.intermediate_size + 4 * model.hidden_size) / tensor + queries + keys
-    passes = 2 * layers + (layers if setup.keeps_only_matmuls else setup.recomputed)
+    passes = 2 * layers + (layers if strategy.keeps_only_matmuls else strategy.recomputed)
     moved = ELEMENTWISE_ACCESSES * passes * activations * work.value_bytes
-    return setup.rows * seq_len * (flops / rates.matmul + moved / rates.memory)
+    return strategy.micro_batch_size * seq_len * (flops / rates.matmul + moved / rates.memory)

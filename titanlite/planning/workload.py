@@ -1,4 +1,4 @@
-"""What the estimates of memory and time are made from."""
+"""The inputs of the memory and time estimates: a job on some hardware, and a way to run it."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,21 +13,22 @@ from titanlite.planning.layouts import Layout
 from titanlite.planning.rates import Rates, sustained_rates
 
 
-class Setup(NamedTuple):
+class Strategy(NamedTuple):
     """The choices that change a step's memory and speed, but not its result."""
 
     layout: Layout
-    rows: int
-    """In one micro-batch."""
+    micro_batch_size: int
+    """The sequences in one micro-batch."""
     micro_batches: int
+    """How many micro-batches each rank runs in a step."""
     recomputed: int
-    """Blocks that keep only their input."""
+    """How many blocks keep only their input, and recompute the rest in the backward pass."""
     keeps_only_matmuls: bool = False
-    """`selective_ac_option = "op"`."""
+    """Whether every block recomputes its cheap results (`selective_ac_option = "op"`)."""
 
 
 @dataclass
-class Count:
+class ParameterCount:
     """Parameters on one TP rank, before FSDP2 shards them."""
 
     trained: int = 0
@@ -38,26 +39,28 @@ class Count:
         return self.trained + self.frozen
 
 
-class Sizes(NamedTuple):
-    model: Count
-    block: Count
-    """The largest one."""
-    root: Count
-    """The embedding, the last norm and the head."""
+class ModelSizes(NamedTuple):
+    model: ParameterCount
+    block: ParameterCount
+    """The largest block."""
+    root: ParameterCount
+    """Everything outside the blocks: the embedding, the last norm and the head."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A job and its model on some hardware."""
+
     job: Job
-    """With the compute type and `compile.enable` filled in."""
+    """Its compute type and `compile.enable` have been filled in."""
     model: Architecture
     hardware: Hardware
-    rows_per_epoch: int | None = None
-    _sizes: dict[int, Sizes] = field(default_factory=dict, repr=False)
+    sequences_per_epoch: int | None = None
+    _sizes: dict[int, ModelSizes] = field(default_factory=dict, repr=False)
 
     @property
     def value_bytes(self) -> int:
-        """Of the compute type."""
+        """The size of one value in the compute type."""
         return 2 if self.job.training.mixed_precision_param == "bfloat16" else 4
 
     @cached_property
@@ -70,18 +73,18 @@ class Workload:
             settings.enable and component in settings.components
         )
 
-    def sizes(self, tensor_degree: int) -> Sizes:
+    def sizes(self, tensor_degree: int) -> ModelSizes:
         if tensor_degree not in self._sizes:
             self._sizes[tensor_degree] = self._count(tensor_degree)
         return self._sizes[tensor_degree]
 
-    def _count(self, degree: int) -> Sizes:
-        whole, root = Count(), Count()
-        blocks = [Count() for _ in range(self.model.num_hidden_layers)]
+    def _count(self, degree: int) -> ModelSizes:
+        whole, root = ParameterCount(), ParameterCount()
+        blocks = [ParameterCount() for _ in range(self.model.num_hidden_layers)]
         for name, parameter in parameters(self.model, self.job.lora).items():
-            _, shape = parameter.part(degree - 1, degree)  # The last part is a largest one.
+            _, shape = parameter.part(degree - 1, degree)  # No rank has more than the last.
             group = blocks[int(name.split(".")[2])] if name.startswith("model.layers.") else root
             for count in (whole, group):
                 count.trained += math.prod(shape) * parameter.trainable
                 count.frozen += math.prod(shape) * (not parameter.trainable)
-        return Sizes(whole, max(blocks, key=lambda block: block.all), root)
+        return ModelSizes(whole, max(blocks, key=lambda block: block.all), root)
