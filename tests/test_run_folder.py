@@ -1,8 +1,6 @@
-import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -38,7 +36,7 @@ def identity(job, data="tokens"):
     return identities.identity(job, open_model(model).architecture, data=data)
 
 
-def run(job, step=5, data="tokens", release=identities.READING_VERSION):
+def run(job, step=5, data="tokens"):
     """Leaves what a run leaves, without tensors."""
     with RunFolder(job).claim(identity(job, data)):
         with Path(job.job.dump_folder, "metrics.jsonl").open("a") as metrics:
@@ -47,7 +45,6 @@ def run(job, step=5, data="tokens", release=identities.READING_VERSION):
             path = RunFolder(job).checkpoints / f"step-{step}"
             path.mkdir(parents=True)
             progress = {"job": job.model_dump(), "identity": identity(job, data)}
-            progress["reading_version"] = release
             Saved(path, step, None, True, progress, {}, 0).write_manifest(path)
 
 
@@ -283,26 +280,3 @@ def test_a_run_cannot_save_among_another_runs_checkpoints():
     run(make_job(checkpoint={"enable": False}))
     with pytest.raises(JobError, match="belong to the run in"):
         run(make_job(job={"dump_folder": "b"}, checkpoint={"folder": "../run/checkpoint"}))
-
-
-@pytest.fixture
-def older_run():
-    Path("rows.jsonl").touch()
-    job = make_job(training={"dataset": "rows.jsonl"})
-    run(job, release=1)
-    return job
-
-
-def test_an_older_releases_run_resumes_once_although_its_rows_read_differently(older_run):
-    run(older_run, step=6, data="today's tokens")
-    with pytest.raises(JobError, match="training tokens differ"):
-        run(older_run, step=7, data="yet other tokens")
-    assert steps() == [5, 6]
-
-
-def test_an_upgrade_does_not_excuse_the_users_own_change_of_data(older_run):
-    with pytest.raises(JobError, match=r"data\.text: None there"):
-        run(older_run.updated(data={"text": "x"}), step=6, data="other tokens")
-    os.utime("rows.jsonl", (time.time() + 5,) * 2)
-    with pytest.raises(JobError, match=r"rows\.jsonl is newer than the checkpoint"):
-        run(older_run, step=6, data="other tokens")

@@ -16,6 +16,7 @@ from titanlite import files
 from titanlite.checkpoints import catalog
 from titanlite.checkpoints.catalog import Saved
 from titanlite.checkpoints.identity import (
+    CompareData,
     differences,
     identity,  # noqa: F401
     matching_paths,
@@ -85,7 +86,11 @@ class RunFolder:
         return with_pinned_values(job, saved) if saved else job
 
     @contextmanager
-    def claim(self, identity: dict[str, Any]) -> Iterator[None]:  # noqa: F811
+    def claim(
+        self,
+        identity: dict[str, Any],
+        compare_data: CompareData | None = None,  # noqa: F811
+    ) -> Iterator[None]:
         """Lock the folder for this run. Inside the block, any checkpoint in it is this job's."""
         if self.job.checkpoint.enable:
             self.refuse_overwriting_inputs(self.result)
@@ -98,7 +103,7 @@ class RunFolder:
                 locks.enter_context(_locked(self.checkpoints, "checkpoint.folder"))
             saved = catalog.find(self.checkpoints)
             self.refuse_another_runs_checkpoints(saved)
-            if saved and (lines := differences(self.job, identity, saved)):
+            if saved and (lines := differences(self.job, identity, saved, compare_data)):
                 raise JobError(
                     f"{saved.path} was trained with other settings or data:\n{lines}Set "
                     "job.dump_folder to another folder, or set job.restart to move the old run "

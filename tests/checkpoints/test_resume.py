@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -258,3 +259,22 @@ def test_a_run_killed_in_a_save_goes_on_under_another_layout(sections):
     assert run() == 0
     assert metrics("run") == pytest.approx(metrics("unbroken"), abs=1e-4)
     torch.testing.assert_close(state("run"), state("unbroken"), atol=1e-4, rtol=0)
+
+
+def test_losses_on_different_validation_sets_are_not_compared():
+    write_job(
+        model=MODEL,
+        optimizer={"lr": 0.01},
+        validation={"dataset": "other.jsonl", "freq": 1},
+        checkpoint={"keep_best": True, "keep_latest_k": 1},
+    )
+    shutil.copy("rows.jsonl", "other.jsonl")
+    run()
+    first = find(Path("run/checkpoint"), "best")
+    Path("other.jsonl").write_text(json.dumps({"q": "?", "a": "ZQXJ#@%&ZQXJ#@%&"}))
+    run("--training.steps=6")
+    losses = metrics("run", "validation_loss")
+    best = min(range(4, 7), key=losses.get)
+    assert losses[best] > first.validation_loss
+    assert find(Path("run/checkpoint"), "best").step == best
+    assert first.path.exists()

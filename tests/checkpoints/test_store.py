@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -335,3 +336,20 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, key, message):
     save(tmp_path, 1)
     with pytest.raises(JobError, match=f"{key}.*{message}"):
         load(find(tmp_path), {key: Shard.whole(torch.zeros(3, 25))})
+
+
+def test_a_file_from_another_save_is_noticed(tmp_path):
+    save(tmp_path, 1, 2)
+    shutil.copy(tmp_path / "step-1" / "__0_0.distcp", tmp_path / "step-2")
+    with pytest.raises(JobError, match=r"step-2 is damaged: .*__0_0\.distcp.*another save"):
+        read(find(tmp_path))
+
+
+def test_a_renamed_checkpoint_is_neither_trusted_nor_deleted(tmp_path):
+    save(tmp_path, 5, 6)
+    (tmp_path / "step-5").rename(tmp_path / "step-99")
+    with pytest.raises(JobError, match="step-99 holds step 5"):
+        find(tmp_path)
+    (tmp_path / "step-99").rename(tmp_path / "step-1")
+    save(tmp_path, 7, 8)
+    assert names(tmp_path) == ["step-1", "step-7", "step-8"]

@@ -4,7 +4,9 @@ Never write `version_1/` again. A new format gets a folder of its own beside it.
 """
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.checkpoints.test_resume import metrics
 from tests.export.tiny import command, run
+from titanlite.checkpoints.catalog import Saved
+from titanlite.errors import JobError
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +38,27 @@ def test_a_version_1_checkpoint_exports_the_weights_that_pytorch_reads_from_it()
     exported = load_file("run/export/model.safetensors")
     assert len(stored) == 11
     torch.testing.assert_close({f"model.{k}": v for k, v in exported.items()}, stored)
+
+
+@pytest.fixture
+def read_otherwise():
+    """Makes the stored run one whose rows and tokenizer its release read differently."""
+    saved = Saved.at("run/checkpoint/step-3")
+    saved.progress["identity"] |= {"data": "other tokens", "tokenizer": "other rules"}
+    saved.write_manifest(saved.path)
+
+
+def test_a_run_whose_rows_now_read_differently_keeps_its_state_and_says_so(read_otherwise, capsys):
+    assert command("train") == 0
+    assert "reads the run's data and tokenizer differently" in capsys.readouterr().err
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    assert metrics("run") == pytest.approx(dict(enumerate(unbroken[3:], 4)), abs=1e-4)
+
+
+@pytest.mark.parametrize("change", ["edit", "--data.train_on=all"])
+def test_an_upgrade_does_not_excuse_the_users_own_change_of_data(read_otherwise, change):
+    if change == "edit":
+        os.utime("rows.jsonl", (time.time() + 5,) * 2)
+    cause = "newer than the checkpoint" if change == "edit" else "data.train_on: 'answers' there"
+    with pytest.raises(JobError, match=f"(?s)training tokens differ.*{cause}"):
+        run(*[change] * change.startswith("--"))

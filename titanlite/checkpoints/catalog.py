@@ -7,11 +7,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
+from titanlite.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -62,7 +64,7 @@ def find(folder: Path, step: int | Literal["best"] | None = None) -> Saved | Non
     """The checkpoint asked for, which must exist, or else the latest if there is one."""
     steps = steps_in(folder)
     if step is None:
-        return Saved.at(steps[max(steps)]) if steps else None
+        return _under_its_own_name(Saved.at(steps[max(steps)])) if steps else None
     if step == "best":
         if lowest := best_in(folder):
             return Saved.at(lowest.path)
@@ -73,23 +75,59 @@ def find(folder: Path, step: int | Literal["best"] | None = None) -> Saved | Non
     if step not in steps:
         kept = ", ".join(map(str, steps)) or "none"
         raise JobError(f"{folder} has no checkpoint of step {step}. Its steps are: {kept}.")
-    return Saved.at(steps[step])
+    return _under_its_own_name(Saved.at(steps[step]))
 
 
 def described(folder: Path) -> Iterator[Saved]:
     """The checkpoints whose manifest can be read, latest first. Their files are not checked."""
     for path in reversed(steps_in(folder).values()):
         with suppress(JobError):
-            yield _read_manifest(path)
+            yield _under_its_own_name(_read_manifest(path))
 
 
-def best_in(folder: Path) -> Saved | None:
-    """The checkpoint with the lowest validation loss; the latest of equals."""
-    best, lowest = None, math.inf
+def best_in(folder: Path, run: dict[str, Any] | None = None) -> Saved | None:
+    """The checkpoint with the lowest loss on one validation set, and the latest of equals.
+
+    The set is that of `run`, a checkpoint's `progress`, or by default the one used most recently.
+    """
+    bests = best_of_each_set(folder)
+    return next((best for best in bests if not run or _validates_alike(best.progress, run)), None)
+
+
+def best_of_each_set(folder: Path) -> list[Saved]:
+    """The best checkpoint on each validation set that the run has used, the most recent set first.
+
+    Losses on different sets cannot be compared.
+    """
+    sets: list[list[Saved]] = []
     for saved in described(folder):
-        if saved.validation_loss is not None and saved.validation_loss < lowest:
-            best, lowest = saved, saved.validation_loss
-    return best
+        if saved.validation_loss is not None and math.isfinite(saved.validation_loss):
+            alike = [s for s in sets if _validates_alike(saved.progress, s[0].progress)]
+            if alike:
+                alike[0].append(saved)
+            else:
+                sets.append([saved])
+    return [min(members, key=attrgetter("validation_loss")) for members in sets]
+
+
+def _validates_alike(older: dict[str, Any], newer: dict[str, Any]) -> bool:
+    if "validation_data" in older or "job" not in older:
+        return older.get("validation_data") == newer.get("validation_data")
+    # Release 0.1.0 stored no fingerprint of the validation data, so compare the settings.
+    before, after = (
+        {**run["job"]["validation"], "enable": None, "freq": None} for run in (older, newer)
+    )
+    return before == after and not newer.get("data_was_reread")
+
+
+def _under_its_own_name(saved: Saved) -> Saved:
+    name = f"step-{saved.step}"
+    if saved.path.name != name:
+        raise JobError(
+            f"The checkpoint {saved.path} holds step {saved.step}, so it has been renamed or "
+            f"copied. Name it {name} again, or move it out of {saved.path.parent}."
+        )
+    return saved
 
 
 def damaged(path: Path, fault: str) -> JobError:
@@ -107,20 +145,21 @@ def damaged(path: Path, fault: str) -> JobError:
 
 
 def _read_manifest(path: Path) -> Saved:
+    if not (path / MANIFEST).exists():
+        raise damaged(path, f"{MANIFEST} is missing, or titanlite did not write it")
     try:
-        fields = json.loads((path / MANIFEST).read_bytes())
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
-            raise JobError(
-                f"The checkpoint {path} has format version {version}, and this titanlite reads "
-                f"up to version {FORMAT_VERSION}. Upgrade titanlite."
-            )
-        if fields.pop("crc32") != _checksum(fields):
-            raise damaged(path, f"{MANIFEST} does not match its checksum")
-        return Saved(path, **fields)
-    except FileNotFoundError:
-        raise damaged(path, f"{MANIFEST} is missing, or titanlite did not write it") from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, f"{MANIFEST} cannot be read ({error})") from None
+        fields = read_json(path / MANIFEST)
+        version, crc32 = int(fields.pop("format_version")), fields.pop("crc32", None)
+    except (JobError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"{MANIFEST} cannot be read ({error.__cause__ or error})") from None
+    if version > FORMAT_VERSION:
+        raise JobError(
+            f"The checkpoint {path} has format version {version}, and this titanlite reads up to "
+            f"version {FORMAT_VERSION}. Upgrade titanlite."
+        )
+    if crc32 != _checksum(fields):
+        raise damaged(path, f"{MANIFEST} does not match its checksum")
+    return Saved(path, **fields)
 
 
 def _checksum(fields: dict[str, Any]) -> int:

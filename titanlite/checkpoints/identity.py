@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,15 @@ from titanlite.config.schema import Job
 from titanlite.models.architecture import Architecture
 
 READING_VERSION = 2
-"""Raise this in a release that gets other tokens from the same files and settings.
+"""Raise this in a release that reads the same tokenizer files differently.
 
 Checkpoints store it; those that do not are of version 1. It lets a run resume after an upgrade,
-although the fingerprints of its data and tokenizer have changed.
+although its tokenizer's fingerprint has changed.
 """
 COPY_SECONDS = 0.25  # A run and its data that were copied together differ in time by a little.
+
+CompareData = Callable[[str, str | None, float], str]
+"""`Corpus.compare`, which answers "same", "read differently" or "other"."""
 
 # For each fingerprint: what it means when it changes, and the keys that can be the cause.
 _TOKENIZER_KEYS = ("model.hf_assets_path", "model.add_tokens")
@@ -62,7 +65,8 @@ def identity(job: Job, architecture: Architecture, **fingerprints: str | None) -
 def with_pinned_values(job: Job, saved: Saved) -> Job:
     """Fill the keys that the job leaves out, and that must not drift, from its checkpoint.
 
-    These are the Hub revisions, the date that chat templates see, and the global batch size.
+    These are the Hub revisions, the date that chat templates see, the global batch size, and
+    which sets are streamed.
     """
     old = saved.progress["job"]
     if job.model.pretrained == old["model"]["pretrained"]:
@@ -71,6 +75,10 @@ def with_pinned_values(job: Job, saved: Saved) -> Job:
         job = job.filled(data={"revision": old["data"]["revision"]})
     if job.validation.dataset == old["validation"]["dataset"]:
         job = job.filled(validation={"revision": old["validation"]["revision"]})
+    # Release 0.1.0 streamed a set that the disk could not cache. Such a set has lanes.
+    streamed = {name.partition(",")[0] for name in saved.progress.get("position", {})}
+    if "set 0" in streamed and not job.data.mix:
+        job = job.filled(data={"streaming": True})
     revisions = {part["dataset"]: part["revision"] for part in old["data"]["mix"]}
     dates = {part["dataset"]: part["date"] for part in old["data"]["mix"]}
     mix = [
@@ -78,9 +86,12 @@ def with_pinned_values(job: Job, saved: Saved) -> Job:
             update={
                 "revision": part.revision or revisions.get(part.dataset),
                 "date": part.date or dates.get(part.dataset),
+                "streaming": (
+                    True if part.streaming is None and f"set {n}" in streamed else part.streaming
+                ),
             }
         )
-        for part in job.data.mix
+        for n, part in enumerate(job.data.mix)
     ]
     return job.updated(data={"mix": mix}).filled(
         data={"date": old["data"]["date"]},
@@ -88,58 +99,74 @@ def with_pinned_values(job: Job, saved: Saved) -> Job:
     )
 
 
-def differences(job: Job, identity: dict[str, Any], saved: Saved) -> str:
+def differences(
+    job: Job, identity: dict[str, Any], saved: Saved, compare_data: CompareData | None = None
+) -> str:
     """One indented line for each key of `identity` that had another value in the checkpoint."""
     old = saved.progress["identity"]
-    ignored = {"training.steps", *changed_by_upgrade(job, identity, saved)}
-    if identity.get("training.steps") != old.get("training.steps"):
-        ignored |= {"lr_scheduler.warmup_steps", "lr_scheduler.total_steps"}
+    changed = {key for key, value in identity.items() if value != old.get(key, value)}
+    if compare_data and _compared_data(saved, compare_data) == "other":
+        changed.add("data")
+    if "training.steps" in changed:  # A run may be extended, and its schedule follows.
+        changed -= {"training.steps", "lr_scheduler.warmup_steps", "lr_scheduler.total_steps"}
+    changed -= set(changed_by_upgrade(job, identity, saved, compare_data))
     lines = []
-    for key, value in identity.items():
-        if key in ignored or value == old.get(key, value):
-            continue
+    for key in filter(changed.__contains__, identity):
         if key not in _FINGERPRINTS:
-            lines.append(f"{key}: {old[key]!r} there, {value!r} here")
+            lines.append(f"{key}: {old[key]!r} there, {identity[key]!r} here")
             continue
         what, causes = _FINGERPRINTS[key]
-        lines += [what, *(f"  {line}" for line in _changed_settings(job, saved, causes))]
-        if key != "base" and _read_by_older_release(saved):
-            lines += [
-                f"  {path} is newer than the checkpoint. If it was only copied, and not edited, "
+        settings = _changed_settings(job, saved, causes)
+        lines += [what, *(f"  {line}" for line in settings)]
+        if key != "base" and not settings and "data_files" not in saved.progress:
+            lines.append(
+                "  a file is newer than the checkpoint. If it was only copied, and not edited, "
                 f"run: touch {saved.path / catalog.MANIFEST}"
-                for path in _newer_files(job, saved, causes)[:1]
-            ]
+            )
     return "".join(f"  {line}\n" for line in lines)
 
 
-def changed_by_upgrade(job: Job, identity: dict[str, Any], saved: Saved) -> list[str]:
+def changed_by_upgrade(
+    job: Job, identity: dict[str, Any], saved: Saved, compare_data: CompareData | None = None
+) -> list[str]:
     """Which of the fingerprints `data` and `tokenizer` differ only because titanlite changed.
 
-    A fingerprint is a hash of tokens, so it cannot say why it changed. The upgrade is the cause if
-    the user has changed none of the settings behind it and has edited no file since the save.
+    A fingerprint is a hash, so it cannot say why it changed. The upgrade is the cause if the user
+    has changed none of the settings behind it, and has edited none of the files.
     """
-    if not _read_by_older_release(saved):
-        return []
-    old, changed = saved.progress["identity"], []
-    for key in ("data", "tokenizer"):
-        causes = _FINGERPRINTS[key][1]
-        if key == "tokenizer" and not job.model.hf_assets_path:
-            causes += ("model.pretrained",)
-        differs = key in identity and identity[key] != old.get(key, identity[key])
-        if differs and not (
-            _changed_settings(job, saved, causes) or _newer_files(job, saved, causes)
-        ):
-            changed.append(key)
+    changed = []
+    if (
+        compare_data
+        and _compared_data(saved, compare_data) == "read differently"
+        and not _changed_settings(job, saved, _FINGERPRINTS["data"][1])
+        and not _edited(job, saved, ("chat_template",))
+    ):
+        changed.append("data")
+    source = "model.hf_assets_path" if job.model.hf_assets_path else "model.pretrained"
+    old = saved.progress["identity"].get("tokenizer")
+    if (
+        saved.progress.get("reading_version", 1) < READING_VERSION
+        and identity.get("tokenizer", old) != old
+        and not _changed_settings(job, saved, (*_TOKENIZER_KEYS, source))
+        and not _edited(job, saved, (source,))
+    ):
+        changed.append("tokenizer")
     return changed
 
 
-def _read_by_older_release(saved: Saved) -> bool:
-    return saved.progress.get("reading_version", 1) < READING_VERSION
+def _saved_at(saved: Saved) -> float:
+    return (saved.path / catalog.MANIFEST).stat().st_mtime + COPY_SECONDS
+
+
+def _compared_data(saved: Saved, compare_data: CompareData) -> str:
+    stored = saved.progress
+    return compare_data(stored["identity"]["data"], stored.get("data_files"), _saved_at(saved))
 
 
 def _changed_settings(job: Job, saved: Saved, prefixes: tuple[str, ...]) -> list[str]:
     # Validating gives the keys that the checkpoint's release lacked their defaults.
-    old = _dotted(Job.model_validate(saved.progress["job"]).model_dump(mode="json"))
+    old_job = with_pinned_values(Job.model_validate(saved.progress["job"]), saved)
+    old = _dotted(old_job.model_dump(mode="json"))
     return [
         f"{key}: {old[key]!r} there, {value!r} here"
         for key, value in _dotted(job.model_dump(mode="json")).items()
@@ -147,17 +174,12 @@ def _changed_settings(job: Job, saved: Saved, prefixes: tuple[str, ...]) -> list
     ]
 
 
-def _newer_files(job: Job, saved: Saved, prefixes: tuple[str, ...]) -> list[Path]:
-    """The local files behind these keys that were modified after the checkpoint was saved."""
-    saved_at = (saved.path / catalog.MANIFEST).stat().st_mtime + COPY_SECONDS
-    names = [name for key, name in input_paths(job) if key.startswith(prefixes)]
-    return [path for name in names for path in _files(name) if path.stat().st_mtime > saved_at]
-
-
-def _files(name: str) -> Iterator[Path]:
-    for path in matching_paths(name):
-        inside = path.rglob("*") if path.is_dir() else [path]
-        yield from (file for file in inside if file.is_file() and not file.name.startswith("."))
+def _edited(job: Job, saved: Saved, key_endings: tuple[str, ...]) -> bool:
+    """Whether a local file that one of these keys names is newer than the checkpoint."""
+    names = [name for key, name in input_paths(job) if key.endswith(key_endings)]
+    paths = [path for name in names for path in matching_paths(name)]
+    files = [file for path in paths for file in (path, *path.glob("*")) if file.is_file()]
+    return any(file.stat().st_mtime > _saved_at(saved) for file in files)
 
 
 def matching_paths(name: str) -> list[Path]:

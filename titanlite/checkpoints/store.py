@@ -17,6 +17,7 @@ from titanlite.checkpoints import catalog, tensors
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config import schema
 from titanlite.errors import RunError
+from titanlite.parallel.peers import gather
 from titanlite.parallel.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -30,16 +31,26 @@ def load(saved: Saved, state: dict[str, Shard]) -> None:
 
 
 class Checkpoints:
-    """One run's saves. Every rank makes the same calls; nothing else may use the gloo `group`."""
+    """Saves one run's checkpoints. Every rank must make the same calls.
 
-    def __init__(self, folder: Path, settings: schema.Checkpoint, group: dist.ProcessGroup | None):
+    Background saves use the gloo `group` from their own thread, so nothing else may use it then.
+    `run` holds the keys of `progress` that say what the run validates on.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: schema.Checkpoint,
+        group: dist.ProcessGroup | None,
+        run: dict[str, Any] | None = None,
+    ):
         self._folder, self._settings, self._group = folder, settings, group
         self._rank = group.rank() if group else 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
         self._writes: dict[str, bool] = {}
         self._buffers: dict[str, torch.Tensor] = {}
-        best = catalog.best_in(folder)
+        best = catalog.best_in(folder, run)
         self._lowest_loss = best.validation_loss if best else None
 
     def is_best(self, validation_loss: float | None) -> bool:
@@ -91,9 +102,9 @@ class Checkpoints:
         """Whether this rank writes each key: of a box's holders, the one with least to write."""
         boxes = [(key, shard.offset, shard.local.numel()) for key, shard in state.items()]
         holders: dict[tuple[str, tuple[int, ...], int], list[int]] = {}
-        for rank, held in enumerate(everyones := self._gather(boxes)):
-            for box in held:
-                holders.setdefault(box, []).append(rank)
+        for rank, held in enumerate(everyones := gather(boxes, self._group)):
+            for key, offset, size in held:
+                holders.setdefault((key, tuple(offset), size), []).append(rank)
         loads = [0] * len(everyones)
         writes = dict.fromkeys(state, False)
         for (key, _, size), ranks in holders.items():
@@ -124,21 +135,17 @@ class Checkpoints:
         except Exception as error:  # Whatever it is, the other ranks must hear of it.
             fault = _reason(error)
         self._raise_together(path, fault)
-        everyones = [chunks]
-        if self._group:
-            everyones *= self._group.size()
-            into = everyones if self._rank == 0 else None
-            dist.gather_object(chunks, into, group=self._group, group_dst=0)
+        everyones = gather(chunks, self._group, to_leader=True)
         try:
             if self._rank == 0:
-                self._commit(path, list(chain(*everyones)), facts)
+                self._commit(path, [tensors.Chunk(*fields) for fields in chain(*everyones)], facts)
         except Exception as error:
             fault = _reason(error)
         self._raise_together(path, fault)
 
     def _commit(self, path: Path, chunks: list[tensors.Chunk], facts: dict[str, Any]) -> None:
         draft = files.draft_of(path)
-        sizes = {c.stored.relative_path: c.stored.offset + c.stored.length for c in chunks}
+        sizes = {chunk.file: chunk.start + chunk.length for chunk in chunks}
         if unseen := [name for name in sizes if not (draft / name).exists()]:
             raise OSError(f"rank 0 does not see {unseen[0]}; all nodes must share the folder")
         checksum = tensors.write_index(draft, chunks)
@@ -147,25 +154,19 @@ class Checkpoints:
         files.publish(path)
         log.info("Saved %s", path)
         if keep := self._settings.keep_latest_k:
-            best = catalog.best_in(self._folder) if self._settings.keep_best else None
-            for old in list(catalog.steps_in(self._folder).values())[:-keep]:
-                if not best or old != best.path:
-                    files.remove(old)
+            best = catalog.best_of_each_set(self._folder) if self._settings.keep_best else []
+            # A folder that is damaged, renamed or not ours is not listed, and so is never deleted.
+            for old in list(catalog.described(self._folder))[keep:]:
+                if old not in best:
+                    files.remove(old.path)
 
     def _raise_together(self, path: Path, fault: str | None) -> None:
-        if fault := next(filter(None, self._gather(fault)), None):
+        if fault := next(filter(None, gather(fault, self._group)), None):
             shutil.rmtree(files.draft_of(path), ignore_errors=True)
             raise RunError(
                 f"Could not save {path}: {fault}. Earlier checkpoints are whole: put that right, "
                 "and run the same command to go on from the latest."
             )
-
-    def _gather(self, value: Any) -> list[Any]:
-        if not self._group:
-            return [value]
-        values = [None] * self._group.size()
-        dist.all_gather_object(values, value, group=self._group)
-        return values
 
 
 def _reason(error: Exception) -> str:

@@ -10,10 +10,9 @@ import os
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
@@ -26,6 +25,7 @@ from titanlite.parallel.shard import Shard
 # A chunk is read whole. Small ones bound the memory, and what a rank reads beyond its own part.
 CHUNK_BYTES = 32 * 2**20
 
+_CHECKSUMS = "titanlite.crc32"  # A key of the index's `planner_data`. Release 0.1.0 wrote none.
 _INDEX_NAMES = {
     "torch": {"Size", "float32", "bfloat16", "float16", "float64", "int64", "int32"},
     "torch.serialization": {"_get_layout"},
@@ -34,34 +34,40 @@ _INDEX_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A box of a whole tensor, and where its bytes are."""
+class Chunk(NamedTuple):
+    """A box of a whole tensor, and where its bytes are. It is plain data, which ranks can send."""
 
     key: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    box: dcp.ChunkStorageMetadata
-    stored: _StorageInfo
+    dtype: str
+    shape: Sequence[int]
+    """Of the whole tensor."""
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    file: str
+    start: int
+    length: int
+    crc32: int
+    """Of the tensor's values."""
 
 
 def write_shards(file: Path, shards: dict[str, Shard]) -> list[Chunk]:
     chunks = []
     with file.open("wb") as stream:
         for key, shard in shards.items():
-            for offset, piece in _pieces(shard):
+            for offsets, piece in _pieces(shard):
                 start = stream.tell()
                 torch.save(piece, stream)
-                box = dcp.ChunkStorageMetadata(torch.Size(offset), piece.shape)
-                stored = _StorageInfo(file.name, start, stream.tell() - start)
-                chunks.append(Chunk(key, piece.dtype, shard.shape, box, stored))
+                tensor = key, str(piece.dtype).removeprefix("torch."), shard.shape
+                place = file.name, start, stream.tell() - start
+                crc32 = zlib.crc32(piece.view(-1).view(torch.uint8).numpy().data)
+                chunks.append(Chunk(*tensor, offsets, piece.shape, *place, crc32))
         stream.flush()
         os.fsync(stream.fileno())
     return chunks
 
 
 def _pieces(shard: Shard) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
-    local = shard.local.detach().cpu()
+    local = shard.local.detach().cpu().contiguous()
     if local.dim() == 0:
         yield (), local.clone()
         return
@@ -76,17 +82,22 @@ def _pieces(shard: Shard) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
 def write_index(folder: Path, chunks: Iterable[Chunk]) -> int:
     """Write the index of all ranks' chunks, and return its checksum."""
     tensors: dict[str, Any] = {}
-    places = {}
+    places, checksums = {}, {}
     for chunk in chunks:
         if chunk.key not in tensors:
-            kind = dcp.TensorProperties(chunk.dtype)
+            kind = dcp.TensorProperties(getattr(torch, chunk.dtype))
             tensors[chunk.key] = dcp.TensorStorageMetadata(kind, torch.Size(chunk.shape), [])
-        tensors[chunk.key].chunks.append(chunk.box)
-        places[dcp.MetadataIndex(chunk.key, chunk.box.offsets)] = chunk.stored
+        box = dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+        tensors[chunk.key].chunks.append(box)
+        place = _StorageInfo(chunk.file, chunk.start, chunk.length)
+        places[dcp.MetadataIndex(chunk.key, box.offsets)] = place
+        checksums[chunk.file, chunk.start] = chunk.crc32
     for key, tensor in tensors.items():
         if sum(box.sizes.numel() for box in tensor.chunks) != tensor.size.numel():
             raise ValueError(f"the ranks' shards do not make up {key}")
-    content = pickle.dumps(dcp.Metadata(tensors, storage_data=places, version="1.0.0"), protocol=4)
+    # The checksums tie each file to this index, so that one from another save is noticed.
+    index = dcp.Metadata(tensors, {_CHECKSUMS: checksums}, places, version="1.0.0")
+    content = pickle.dumps(index, protocol=4)
     (folder / INDEX).write_bytes(content)
     return zlib.crc32(content)
 
@@ -111,6 +122,7 @@ class Reader:
         except pickle.UnpicklingError as error:
             raise damaged(saved.path, f"{INDEX} is not a plain index: {error}") from None
         self._tensors, self._places = index.state_dict_metadata, index.storage_data
+        self._checksums = (index.planner_data or {}).get(_CHECKSUMS)
         self.shapes = {key: tuple(tensor.size) for key, tensor in self._tensors.items()}
 
     def fill(self, key: str, shard: Shard) -> None:
@@ -142,8 +154,12 @@ class Reader:
                 stream.seek(place.offset)
                 content = stream.read(place.length)
             # torch.save writes a zip archive with checksums, which torch.load does not check.
-            if zipfile.ZipFile(io.BytesIO(content)).testzip():
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            if archive.testzip():
                 raise ValueError("its checksum does not match")
+            found = {member.CRC for member in archive.infolist()}
+            if self._checksums and self._checksums[place.relative_path, place.offset] not in found:
+                raise ValueError("the file is from another save")
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except Exception as error:  # Corrupted archives fail in many ways.
             fault = f"{key} cannot be read from {place.relative_path} ({error})"

@@ -49,6 +49,10 @@ def find_rank() -> Rank:
         raise JobError("The launcher gave no rank count. Set WORLD_SIZE, or PMI_SIZE under MPI.")
     if folder := os.environ.get(MEETING_FOLDER):
         return Rank(*place, Path(folder, "store").as_uri())
+    if place[2] == place[3] and (report := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        # torchrun's own store listens on the network, so its ranks meet in its private folder for
+        # this attempt instead. Each rank's error file is in a subfolder of that.
+        return Rank(*place, (Path(report).absolute().parent.parent / "store").as_uri())
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ and "RANK" in os.environ:
         return Rank(*place)
     address, port = meeting_point(one_machine=place[2] == place[3])

@@ -36,7 +36,10 @@ GRACE_SECONDS = 3
 # and it then kills the ranks and all that they have started.
 GUARD = 'trap "" HUP INT TERM USR1; read -r _; rm -rf "$0"; kill -s KILL 0'
 
-LOST_A_PEER = re.compile(r"(closed|reset) by peer|Broken pipe|Connection refused|ncclRemoteError")
+LOST_A_PEER = re.compile(
+    r"Lost the connection to |(closed|reset) by peer|"
+    r"Broken pipe|Connection refused|ncclRemoteError"
+)
 
 
 def run_workers(command: list[str], count: int, variables: dict[str, str]) -> int:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,10 +17,7 @@ class Owners:
         distributed = dist.is_initialized()
         self.rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self.shapes = {name: shard.shape for name, shard in shards.items()}
-        # For each rank, its box of each tensor.
-        self.boxes: list[Any] = [{name: shard.box for name, shard in shards.items()}] * ranks
-        if distributed:
-            dist.all_gather_object(self.boxes, self.boxes[0])
+        self.boxes = _everyones_boxes(shards, ranks)
         by_size = sorted(shards, key=lambda name: math.prod(self.shapes[name]))
         self.rounds = [by_size[at : at + ranks] for at in range(0, len(by_size), ranks)]
         # Of the ranks that hold the same box, one sends it: the owner itself, if it is one.
@@ -52,6 +48,21 @@ class Owners:
             whole.copy_(function(whole))
         _exchange(pieces, [*parts.values(), *nothing[len(parts) :]])
         return parts
+
+
+def _everyones_boxes(shards: dict[str, Shard], ranks: int) -> list[dict[str, tuple[slice, ...]]]:
+    """For each rank, the box that it holds of each tensor."""
+    mine = {name: shard.box for name, shard in shards.items()}
+    if ranks == 1 or not shards:
+        return [mine] * ranks
+    edges = [[span.start, span.stop] for box in mine.values() for span in box]
+    sent = torch.tensor(edges, device=next(iter(shards.values())).local.device)
+    received = [sent.clone() for _ in range(ranks)]
+    dist.all_gather(received, sent)
+    return [
+        {name: tuple(slice(*next(spans)) for _ in box) for name, box in mine.items()}
+        for spans in (iter(edges.tolist()) for edges in received)
+    ]
 
 
 def _exchange(outgoing: list[Tensor], incoming: list[Tensor]) -> None:

@@ -4,26 +4,26 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
+from typing import Any
 
 from titanlite.checkpoints import catalog
-from titanlite.checkpoints.identity import READING_VERSION
+from titanlite.checkpoints.identity import READING_VERSION, changed_by_upgrade
 from titanlite.checkpoints.store import Checkpoints
 from titanlite.config.write import job_toml
 from titanlite.errors import JobError
 from titanlite.export.write import export, export_type, is_exported
-from titanlite.parallel.peers import Peers, host_group
+from titanlite.parallel.peers import host_group
 from titanlite.run_folder import RunFolder
 from titanlite.training.chat_tokens import check_chat_tokens
 from titanlite.training.history import Progress
 from titanlite.training.setup import Setup
-from titanlite.training.summary import summary
+from titanlite.training.summary import summary, upgrade_notice
 from titanlite.training.trainer import Trainer
 from titanlite.watch.summary import show_summary
 
 log = logging.getLogger(__name__)
 
 STATE_BYTES = 12  # For each trained value: its master and AdamW's two moments.
-EXPORT_SECONDS = 24 * 3600
 
 
 class Run:
@@ -32,11 +32,19 @@ class Run:
         self.folder = RunFolder(self.job)
         self.saved = catalog.find(self.folder.checkpoints)
         self.progress = Progress()
+        self.upgraded: list[str] = []
+        """Which of "data" and "tokenizer" an earlier release read differently."""
         if self.saved:
             self.progress = Progress(*(self.saved.progress[key.name] for key in fields(Progress)))
+            compare = setup.corpus.compare
+            self.upgraded = changed_by_upgrade(self.job, setup.identity, self.saved, compare)
+        if "data" in self.upgraded:
+            self.progress.position = setup.corpus.nearest_position(self.progress.position)
         self.saved_step = self.progress.step
-        group = host_group(self.job.comm.init_timeout_seconds)
-        self.checkpoints = Checkpoints(self.folder.checkpoints, self.job.checkpoint, group)
+        settings, group = self.job.checkpoint, self.peers.group
+        if settings.enable and settings.async_mode != "disabled":  # Its thread needs its own.
+            group = host_group(self.job.comm.init_timeout_seconds)
+        self.checkpoints = Checkpoints(self.folder.checkpoints, settings, group, self._described())
 
     @property
     def finished(self) -> bool:
@@ -60,6 +68,8 @@ class Run:
         if job.job.print_config:
             log.info("%s", text)
         show_summary(summary(self.setup, self.saved))
+        if self.saved and self.upgraded:
+            log.warning("%s", upgrade_notice(self.saved, self.upgraded))
         if job.lora.enabled and not job.model.pretrained:
             log.warning("LoRA on random weights is good for timing, and for nothing else.")
 
@@ -74,10 +84,7 @@ class Run:
         progress = asdict(self.progress) | {
             "position": position,
             "updates": round(trainer.engine.updates.item()),
-            "job": self.job.model_dump(mode="json"),
-            "identity": self.setup.identity,
-            "reading_version": READING_VERSION,
-            "run_folder": str(self.folder.path.resolve()),
+            **self._described(),
         }
         state = trainer.engine.state(not (self.finished and settings.last_save_model_only))
         self.checkpoints.save(step, state, progress, validation_loss, last=last)
@@ -86,7 +93,22 @@ class Run:
     def hand_back(self) -> None:
         """Wait for the last save, and export it unless that has been done."""
         self.checkpoints.wait()
-        Peers(EXPORT_SECONDS).on_leader(self._export)  # A launcher may end all once one has left.
+        # The other ranks stay, because a launcher may stop all ranks once one has exited.
+        self.peers.on_leader_without_timeout(self._export)
+
+    def _described(self) -> dict[str, Any]:
+        """What each checkpoint records about the run, for a later command to compare."""
+        corpus, earlier = self.setup.corpus, self.saved.progress if self.saved else {}
+        scored = [part.fingerprint for part in corpus.validation]
+        return {
+            "job": self.job.model_dump(mode="json"),
+            "identity": self.setup.identity,
+            "run_folder": str(self.folder.path.resolve()),
+            "reading_version": READING_VERSION,
+            "data_files": corpus.files_fingerprint,
+            "data_was_reread": bool(self.upgraded or earlier.get("data_was_reread")),
+            "validation_data": {"sets": scored, "batches": self.job.validation.steps},
+        }
 
     def _export(self) -> None:
         saved = catalog.find(self.folder.checkpoints)
@@ -100,7 +122,7 @@ def claimed(setup: Setup) -> Iterator[Run]:
     """Every rank enters; rank 0 holds the folder's lock for all."""
     peers = setup.peers
     with ExitStack() as stack:
-        claim = RunFolder(setup.job).claim(setup.identity)
+        claim = RunFolder(setup.job).claim(setup.identity, setup.corpus.compare)
         peers.on_leader(lambda: stack.enter_context(claim))
         run = Run(setup)
         try:

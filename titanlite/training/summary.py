@@ -44,15 +44,29 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
     return {label: text for label, text in lines.items() if text}
 
 
+def upgrade_notice(saved: Saved, upgraded: list[str]) -> str:
+    """What a resumed run is told when this release reads its "data" or "tokenizer" differently."""
+    text = (
+        f"This release reads the run's {' and '.join(upgraded)} differently from the one that "
+        f"saved {saved.path}; CHANGELOG.md lists what changed. The run keeps its weights, "
+        "optimizer state and step."
+    )
+    if "data" in upgraded:
+        text += (
+            " From here on it trains on the new tokens, which `titanlite preview` shows. Their "
+            "order is new too, so this epoch may repeat or miss some examples."
+        )
+    return text
+
+
 def _lora(job: Job) -> str:
     lora = job.lora
     if not lora.enabled:
         return ""
     settings = f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout or 0:g}"
     start = f", from {lora.adapter}" if lora.adapter else ""
-    tokens = f"; also trains the embeddings of {len(lora.token_ids):,} tokens" * bool(
-        lora.token_ids
-    )
+    count = len(lora.token_ids)
+    tokens = f"; also trains the embeddings of {count:,} tokens" if count else ""
     return f"{settings}, on {', '.join(lora.targets or [])}{start}{tokens}"
 
 
