@@ -32,6 +32,8 @@ job=(--job.config_file "${CONFIG_FILE:-$root/train_configs/debug_model.toml}" "$
 # Once a task has ended, the others get two minutes. --kill-on-bad-exit would take the first
 # status 75 for a failure, and kill rank 0 while it closes its files.
 options=(--wait=120 --kill-on-bad-exit=0)
+# NCCL needs each task to see the other GPUs of its node, which --gpus-per-task would hide.
+if [[ -n ${SLURM_GPUS_ON_NODE:-}${SLURM_GPUS_PER_TASK:-} ]]; then options+=(--gpu-bind=none); fi
 if [[ -z ${SLURM_NTASKS_PER_NODE:-}${SLURM_NTASKS:-} ]]; then
     tasks=$("$python" -m titanlite.launcher "${job[@]}")
     options+=(--ntasks-per-node="$tasks" --ntasks=$((tasks * SLURM_JOB_NUM_NODES)))

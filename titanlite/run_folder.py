@@ -88,8 +88,8 @@ class RunFolder:
     @contextmanager
     def claim(
         self,
-        identity: dict[str, Any],
-        compare_data: CompareData | None = None,  # noqa: F811
+        identity: dict[str, Any],  # noqa: F811
+        compare_data: CompareData | None = None,
     ) -> Iterator[None]:
         """Lock the folder for this run. Inside the block, any checkpoint in it is this job's."""
         if self.job.checkpoint.enable:

@@ -145,3 +145,10 @@ def test_the_cores_are_split_among_the_ranks_once(monkeypatch, variables, allowe
     assert thread_variables(Rank(0, 0, 4, 4)) == {"OMP_NUM_THREADS": threads}
     os.environ["OMP_NUM_THREADS"] = "3"
     assert thread_variables(Rank(0, 0, 4, 4)) == {}
+
+
+def test_torchruns_ranks_on_one_machine_meet_in_a_file_and_not_in_its_open_store(tmp_path):
+    set_variables("RANK=1 LOCAL_RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2")
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    os.environ["TORCHELASTIC_ERROR_FILE"] = str(tmp_path / "attempt_0" / "1" / "error.json")
+    assert find_rank().init_method == (tmp_path / "attempt_0" / "store").as_uri()

@@ -69,3 +69,8 @@ def test_a_mistyped_key_ends_the_job_before_srun(run_script, tmp_path):
     assert status == 2
     assert "training.steps" in output
     assert not (tmp_path / "srun-arguments").exists()
+
+
+def test_tasks_see_all_gpus_of_their_node(run_script, tmp_path):
+    assert run_script(0, "", SLURM_NTASKS=2, SLURM_GPUS_PER_TASK=1)[0] == 0
+    assert "--gpu-bind=none" in (tmp_path / "srun-arguments").read_text().splitlines()

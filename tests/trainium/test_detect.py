@@ -1,6 +1,7 @@
 """Finding the chips and their SDK, and the environment that ranks get."""
 
 import os
+import socket
 
 import pytest
 
@@ -36,11 +37,19 @@ def test_the_user_s_choice_of_cores_sets_the_rank_count(instance):
     instance("trn2.48xlarge", 16)
     os.environ["NEURON_LOGICAL_NC_CONFIG"] = "1"
     assert count_devices("auto") == 128
-    os.environ["NEURON_RT_VISIBLE_CORES"] = "0-3,8,9"
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "4-7,8,9"
     assert count_devices("auto") == 6
-    os.environ["NEURON_RT_VISIBLE_CORES"] = "all"
-    with pytest.raises(JobError, match="NEURON_RT_VISIBLE_CORES is 'all'"):
-        count_devices("auto")
+    for cores in ("all", "0-3,8", "3,2", "7-0", "0-999999999999"):
+        os.environ["NEURON_RT_VISIBLE_CORES"] = cores
+        with pytest.raises(JobError, match=f"NEURON_RT_VISIBLE_CORES is '{cores}'"):
+            count_devices("auto")
+
+
+def test_an_unpaired_core_has_half_of_a_ranks_memory_and_speed(instance):
+    instance("trn2.48xlarge", 16)
+    assert detect.find_trainium().share_of_rank == 1
+    os.environ["NEURON_LOGICAL_NC_CONFIG"] = "1"
+    assert detect.find_trainium().share_of_rank == 0.5
 
 
 @pytest.mark.parametrize(
@@ -84,12 +93,14 @@ def test_the_environment_keeps_what_the_user_has_set(instance, job):
     assert neuron_environment(job.updated(job={"device": "cpu"}), nodes=2) == {}
     alone = neuron_environment(job, nodes=1)
     assert "--model-type transformer" in alone["NEURON_CC_FLAGS"]
+    assert "--enable-saturate-infinity" in alone["NEURON_CC_FLAGS"]
     assert alone["NEURON_COMPILE_CACHE_URL"].startswith(os.environ["TITANLITE_CACHE"])
     assert not {"FI_PROVIDER", "TORCHELASTIC_RUN_ID"} & alone.keys()
 
     os.environ.update(NEURON_CC_FLAGS="-O1", RANK="3", LOCAL_RANK="3", WORLD_SIZE="64")
     of_a_rank = neuron_environment(job, nodes=2)
     assert "NEURON_CC_FLAGS" not in of_a_rank
+    assert f"/{socket.gethostname()}/" in of_a_rank["NEURON_COMPILE_CACHE_URL"]
     assert {"FI_PROVIDER", "TORCHELASTIC_RUN_ID"} <= of_a_rank.keys()
 
 

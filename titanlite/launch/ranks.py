@@ -49,7 +49,8 @@ def find_rank() -> Rank:
         raise JobError("The launcher gave no rank count. Set WORLD_SIZE, or PMI_SIZE under MPI.")
     if folder := os.environ.get(MEETING_FOLDER):
         return Rank(*place, Path(folder, "store").as_uri())
-    if place[2] == place[3] and (report := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    report = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if place[2] == place[3] and torchrun_hosts_store() and report:
         # torchrun's own store listens on the network, so its ranks meet in its private folder for
         # this attempt instead. Each rank's error file is in a subfolder of that.
         return Rank(*place, (Path(report).absolute().parent.parent / "store").as_uri())
@@ -57,6 +58,10 @@ def find_rank() -> Rank:
         return Rank(*place)
     address, port = meeting_point(one_machine=place[2] == place[3])
     return Rank(*place, f"tcp://{address}:{port}")
+
+
+def torchrun_hosts_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def started_as_rank() -> bool:

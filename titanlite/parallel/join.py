@@ -15,7 +15,7 @@ import torch.distributed as dist
 from titanlite.config.schema import Comm
 from titanlite.errors import RunError
 from titanlite.launch.interfaces import is_loopback
-from titanlite.launch.ranks import Rank
+from titanlite.launch.ranks import Rank, torchrun_hosts_store
 from titanlite.launch.workers import LOST_A_PEER
 
 ROLL_CALL_SECONDS = 2.0  # Less than our launcher gives the other ranks after one has failed.
@@ -74,7 +74,7 @@ def joined(backend: str, rank: Rank, limits: Comm) -> Iterator[None]:
 def _open_store(rank: Rank, timeout: timedelta) -> dist.Store:
     """The key-value store through which the ranks exchange their addresses."""
     url = urlsplit(rank.init_method)
-    if url.scheme == "file" or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    if url.scheme == "file" or torchrun_hosts_store():
         meeting = dist.rendezvous(rank.init_method, rank.rank, rank.world_size, timeout=timeout)
         # torchrun's store may still hold the keys of an earlier attempt.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -10,7 +10,7 @@ from titanlite.planning.hardware import Hardware
 log = logging.getLogger(__name__)
 
 FLASH_MULTIPLE = 2048
-TRN1_RANKS = (1, 2, 8, 16, 32)  # The groups that the links between its chips can form.
+TRN1_RANKS = (1, 2, 8, 32)  # The numbers of ranks on one instance that AWS supports for training.
 # Under these, graphs are compiled but not run. neuron_parallel_compile sets the first.
 COMPILE_ONLY = {"xla": "NEURON_EXTRACT_GRAPHS_ONLY", "neuron": "TORCH_NEURONX_COMPILE_ONLY"}
 
@@ -46,6 +46,11 @@ def _faults(job: Job, hardware: Hardware) -> list[str]:
         faults.append(
             f"{hardware.name} cannot connect {hardware.per_node} ranks. Set NGPU, or the tasks "
             f"on each node, to one of {', '.join(map(str, TRN1_RANKS))}."
+        )
+    if hardware.name.startswith("trn1") and hardware.per_node < min(hardware.count, TRN1_RANKS[-1]):
+        faults.append(
+            f"A job on several Trn1 instances must use all {TRN1_RANKS[-1]} cores of each, and "
+            f"this one has {hardware.per_node} ranks on each. Set the tasks on each node to that."
         )
     if on_xla and hardware.name.startswith("trn2") and (hardware.per_node, degree) == (64, 8):
         faults.append(

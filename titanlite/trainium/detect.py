@@ -4,6 +4,7 @@ It reads local files only: no torch, and no metadata service.
 """
 
 import os
+import re
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -29,6 +30,11 @@ class Instance:
     """The NeuronCores that this process may use."""
     device: str
     """What `job.device = "auto"` means here."""
+
+    @property
+    def share_of_rank(self) -> float:
+        """A rank's memory and speed, as a share of the usual: half on unpaired cores."""
+        return cores_per_rank(self.name) / 2 if self.name.startswith(EIGHT_CORES) else 1.0
 
 
 def find_trainium() -> Instance | None:
@@ -58,14 +64,22 @@ def cores_per_rank(instance_name: str) -> int:
     return 2 if paired and os.environ.get("NEURON_LOGICAL_NC_CONFIG") != "1" else 1
 
 
-def visible_cores() -> list[int]:
-    """The cores in `NEURON_RT_VISIBLE_CORES`, such as `0-3,8`; empty where it is not set."""
+def visible_cores() -> range:
+    """The cores in `NEURON_RT_VISIBLE_CORES`, or none if it is not set.
+
+    Neuron's runtime takes only consecutive cores in rising order: `0-3` or `0,1,2,3`, not `0-3,8`.
+    """
     text = os.environ.get("NEURON_RT_VISIBLE_CORES", "")
-    try:
-        spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
-    except ValueError:
-        raise JobError(f"NEURON_RT_VISIBLE_CORES is {text!r}; write it like 0-7 or 0,1.") from None
-    return [core for span in spans for core in range(span[0], span[-1] + 1)]
+    cores = range(0)
+    for part in text.split(",") if text else []:
+        ends = re.fullmatch(r"\s*([0-9]{1,4})(?:-([0-9]{1,4}))?\s*", part)
+        span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+        if not span or (cores and span.start != cores.stop):
+            raise JobError(
+                f"NEURON_RT_VISIBLE_CORES is {text!r}. Name consecutive cores, such as 0-7 or 0,1."
+            )
+        cores = range((cores or span).start, span.stop)
+    return cores
 
 
 def require_sdk(device: str, instance: Instance | None) -> None:

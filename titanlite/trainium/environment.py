@@ -1,11 +1,12 @@
 """The variables that Neuron's compiler and runtime read. What the user has set always wins."""
 
 import os
+import socket
 
 from titanlite.cache import cache_root
 from titanlite.config.schema import Job
 from titanlite.launch.ranks import started_as_rank
-from titanlite.trainium.detect import neuron_stack
+from titanlite.trainium.detect import find_trainium, neuron_stack
 
 
 def neuron_environment(job: Job, nodes: int) -> dict[str, str]:
@@ -14,11 +15,16 @@ def neuron_environment(job: Job, nodes: int) -> dict[str, str]:
         return {}
     # Neuron's own caches are under /tmp and /var/tmp, which a new instance or node starts without.
     cache = cache_root() / "neuron"
+    if nodes > 1:  # The cache's file locks are not reliable on NFS, EFS or FSx.
+        cache /= socket.gethostname()
     wanted = {"MALLOC_ARENA_MAX": "64"}
     if stack == "xla":
+        # Without the retry, one interrupted compilation would make every later run fail.
+        flags = "--model-type transformer --retry_failed_compilation"
+        if (instance := find_trainium()) and instance.name.startswith("trn1"):
+            flags += " --enable-saturate-infinity"  # Trn1's transposes turn infinity into NaN.
         wanted |= {
-            # Without the last flag, one interrupted compilation fails every later run.
-            "NEURON_CC_FLAGS": "--model-type transformer --retry_failed_compilation",
+            "NEURON_CC_FLAGS": flags,
             "NEURON_COMPILE_CACHE_URL": str(cache / "xla"),
             "NEURON_FUSE_SOFTMAX": "1",
             "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS": "3",

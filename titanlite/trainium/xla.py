@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_backend  # Registers the `xla` process group.
@@ -154,7 +155,8 @@ class _Recomputed(Masked):
         """Only the softmax is in float32. torch's own fallback would widen both matmuls too."""
         q = q.unflatten(2, (k.shape[2], -1))
         scores = torch.einsum("rqkgd,rtkd->rkgqt", q, k).float() * q.shape[-1] ** -0.5
-        weights = torch.where(mask[:, None], scores, -1e30).softmax(-1).to(v.dtype)
+        # AWS's own models call F.softmax, so that is the spelling known to be fused.
+        weights = F.softmax(torch.where(mask[:, None], scores, -1e30), dim=-1).to(v.dtype)
         return torch.einsum("rkgqt,rtkd->rqkgd", weights, v).flatten(2, 3)
 
 
