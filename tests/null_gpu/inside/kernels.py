@@ -6,6 +6,7 @@ torch's own. A kernel is taken to read each input once and to write each output 
 
 import ctypes
 from collections import Counter
+from math import inf, prod
 
 import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -63,7 +64,12 @@ class KernelList(TorchDispatchMode):
     def _triton(self, kernel, arguments):
         named = dict(zip(kernel.triton_meta["signature"], arguments, strict=False))
         name = kernel.inductor_meta["kernel_name"]
-        moved = sum(_bytes(value) * (1 + key.startswith("in_out")) for key, value in named.items())
+        # A kernel that gathers or scatters touches only one value of a tensor for each of its loads.
+        points = prod(value for key, value in named.items() if key.endswith("numel"))
+        most = points * max(1, kernel.inductor_meta.get("num_load", 1)) if "xnumel" in named else inf
+        moved = sum(
+            _bytes(value, most) * (1 + key.startswith("in_out")) for key, value in named.items()
+        )
         if "arg_Q" not in named:
             return self._add("pointwise", name, 0, moved)
         # Which tiles flex attention skips depends on values, so this is for one key of each query.
@@ -95,7 +101,7 @@ def _moved(operator, arguments, result):
     return _bytes(read) + _bytes(changed or result)
 
 
-def _bytes(tensors):
+def _bytes(tensors, most=inf):
     """A dimension that is only broadcast takes no memory."""
     total = 0
     for tensor in tree_leaves(tensors):
@@ -103,5 +109,5 @@ def _bytes(tensors):
             sizes = [
                 size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride
             ]
-            total += torch.Size(sizes).numel() * tensor.element_size()
+            total += min(prod(sizes), most) * tensor.element_size()
     return total
