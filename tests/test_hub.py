@@ -1,8 +1,11 @@
 """The real Hub client against a small Hub on loopback."""
 
 import hashlib
+import itertools
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -28,6 +31,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         status, code = next((v for k, v in REFUSALS.items() if k in path), (200, ""))
+        self.server.requests += 1
+        status = self.server.faults.pop(self.server.requests, status)
         if "gated" in path and "/api/" in path:  # A gated model lists its files to anyone.
             status, code = 200, ""
         if "/tree/" in path:
@@ -59,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests, server.faults = 0, {}  # The faults are statuses, by request number.
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     file_url = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -68,6 +74,8 @@ def server(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+    for name in ("RETRY_WITHOUT_NETWORK", "RETRY_BUSY_HUB", "ANSWER_LASTS"):
+        monkeypatch.setattr(hub, name, 0)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     yield server
     server.shutdown()
@@ -82,6 +90,42 @@ def test_only_matching_files_are_fetched_and_the_commit_is_given(server, capsys)
     folder, commit = hub.model_folder("owner/model", None, ["*.json"])
     assert ([file.name for file in folder.iterdir()], commit) == (["config.json"], COMMIT)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_one_fault_at_any_request_does_not_end_a_download(server, monkeypatch, tmp_path, status):
+    monkeypatch.setattr(hub, "RETRY_BUSY_HUB", 60)
+    for number in itertools.count(1):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / str(number)))
+        server.requests, server.faults = 0, {number: status}
+        folder, _ = hub.model_folder("owner/model", None, ["*"])
+        assert {file.name: file.read_bytes() for file in folder.iterdir()} == FILES
+        if server.faults:
+            break
+    assert number > 3
+
+
+def test_ranks_that_start_together_make_the_requests_of_one(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(hub, "ANSWER_LASTS", 60)
+    hub.model_folder("owner/model", None, ["*"])
+    alone, server.requests = server.requests, 0
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "other"))
+    with ThreadPoolExecutor(4) as pool:
+        [(folder, _)] = set(
+            pool.map(lambda _: hub.model_folder("owner/model", None, ["*"]), range(4))
+        )
+    assert server.requests == alone
+    (folder / "config.json").unlink()
+    assert (hub.model_folder("owner/model", None, ["*"])[0] / "config.json").exists()
+
+
+def test_a_download_reports_its_megabytes_and_draws_no_bar_of_its_own(server, monkeypatch, capfd):
+    counts = []
+    monkeypatch.setitem(FILES, "model.safetensors", bytes(3_500_000))
+    monkeypatch.setattr(hub, "progress", lambda *_: nullcontext(counts.append))
+    hub.model_folder("owner/model", None, ["*.safetensors"])
+    assert sum(counts) == 3
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("how", ["offline", "unreachable"])

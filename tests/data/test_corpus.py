@@ -219,6 +219,25 @@ def test_other_tokens_from_the_same_files_are_accepted_only_from_an_earlier_rele
     assert corpus.nearest_position(past_the_end) == {"epoch": 2, "rows": 0}
 
 
+def test_batches_say_whether_every_sequence_is_one_span(tmp_path):
+    long, short = (write_rows(tmp_path / f"{n}.jsonl", exchanges([n] * 8)) for n in (40, 5))
+    corpus = corpus_for(long, validation={"dataset": short})
+    assert take(corpus, 1, 2)[0].unpacked
+    assert not next(corpus.validation_batches(2, 0, 1)).unpacked
+    assert take(corpus_for(short, data={"isolate_documents": False}), 1, 2)[0].unpacked
+    assert not take(corpus_for(long, data=STREAMED), 1, 2)[0].unpacked
+
+
+def test_a_stream_that_is_read_differently_resumes_at_the_start_of_its_window(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", documents(500))
+    corpus = corpus_for(path, data={"shuffle": False, **STREAMED})
+    position = take(corpus, 10, 4)[-1].position
+    line = position["set 0, lane 0"]["place"][3]
+    position["set 0, lane 0"]["place"][2] += 3  # Now inside a row.
+    resumed = take(corpus, 1, 4, position=corpus.nearest_position(position))
+    assert line and texts(resumed)[0].startswith(f"doc{line} ")
+
+
 def test_the_added_tokens_of_inputs_and_of_labels_are_known(tmp_path):
     tokenizer = load_tokenizer("bytes")
     corpus = corpus_for(write_rows(tmp_path / "a.jsonl", documents(3)))
@@ -310,7 +329,7 @@ def test_validating_on_a_training_file_gets_a_warning(tmp_path, caplog):
     held, path = (write_rows(tmp_path / name, documents(9)) for name in ("a.jsonl", "b.jsonl"))
     corpus_for(path, validation={"dataset": held})
     assert not caplog.text
-    corpus_for(tmp_path, validation={"dataset": held})
+    corpus_for(held, validation={"dataset": held})
     assert f"{held} is both trained and validated on" in caplog.text
 
 

@@ -120,7 +120,9 @@ class Corpus:
     ) -> Generator[Batch, None, None]:
         places = own_places(global_batch_size, rank, ranks)
         steps = self.steps(global_batch_size, places, position or {}, store=False)
-        return prefetched((self.batch(rows, len(places), after) for rows, after in steps), give_up)
+        unpacked = self.is_unpacked(self.training)
+        batches = (self.batch(rows, len(places), after, unpacked) for rows, after in steps)
+        return prefetched(batches, give_up)
 
     def steps(
         self, size: int, places: range, position: dict[str, Any], store: bool
@@ -177,14 +179,21 @@ class Corpus:
 
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
         places, most = own_places(global_batch_size, rank, ranks), self.most_validation_batches
+        unpacked = self.is_unpacked(self.validation)
         # The sets take turns, so that a limit on the batches leaves no set of a mix out.
         rows = round_robin(part.one_pass() for part in self.validation)
         for _ in itertools.islice(itertools.count(), most):
             if not (taken := list(itertools.islice(rows, global_batch_size))):
                 return
-            yield self.batch(taken[places.start : places.stop], len(places), {})
+            yield self.batch(taken[places.start : places.stop], len(places), {}, unpacked)
 
-    def batch(self, rows: Sequence[PackedRow], size: int, position: dict[str, Any]) -> Batch:
+    def is_unpacked(self, sets: Sequence[DataSet]) -> bool:
+        one_piece_each = (isinstance(s, CachedSet) and s.bounds[-1] == s.rows for s in sets)
+        return not self.job.data.isolate_documents or all(one_piece_each)
+
+    def batch(
+        self, rows: Sequence[PackedRow], size: int, position: dict[str, Any], unpacked: bool
+    ) -> Batch:
         seq_len = self.job.training.seq_len
         input_ids, labels, positions, examples = (
             np.full((size, seq_len), value, np.int64) for value in (0, IGNORE, 0, PADDING)
@@ -200,7 +209,7 @@ class Corpus:
             positions[n, end:] -= end
             if self.job.data.isolate_documents:
                 positions[n, :end] = row.positions
-        return Batch(input_ids, labels, positions, examples, position)
+        return Batch(input_ids, labels, positions, examples, position, unpacked)
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
         """Keep in the cache what a run will read of its streams, so that it needs no network."""

@@ -18,7 +18,7 @@ from titanlite.cache import built, digest, entry
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.examples.tally import RowTally
 from titanlite.data.packing import PackedRow, Pieces, packed, packed_row
-from titanlite.data.reading.formats import Cursor
+from titanlite.data.reading.rows import Cursor
 from titanlite.data.reading.sources import Source
 from titanlite.data.tokens import Chunk, Tokens, UsedIds, chunks, flattened
 from titanlite.errors import JobError

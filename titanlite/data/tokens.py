@@ -16,8 +16,7 @@ from titanlite.cache import MORE_ROOM, PROGRESS, built, cache_root, entry, free_
 from titanlite.data.batch import IGNORE
 from titanlite.data.examples.encoder import Encoder, Example
 from titanlite.data.examples.tally import RowTally
-from titanlite.data.reading.formats import START, Cursor
-from titanlite.data.reading.rows import Row
+from titanlite.data.reading.rows import START, Cursor, Row
 from titanlite.data.reading.sources import Source
 from titanlite.data.workers import process_count, worked
 from titanlite.errors import RunError
@@ -138,7 +137,7 @@ def chunks(
             size += characters(row)
             if size >= most or len(rows) >= CHUNK_ROWS:
                 file.check_unchanged()
-                done = after.passed / source.limit if source.limit else share()
+                done = after.passed / source.limit if source.limit else share
                 yield Chunk(rows, size, number, after, before + file.size * done)
                 rows, size = [], 0
         before += file.size
@@ -205,7 +204,9 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
             values.write(tokens.values.data)
             index.write(tokens.index.tobytes())
             written += len(tokens.values)
-            check_room(source.name, (values.tell() + index.tell()) * (source.size / read - 1))
+            check_room(
+                source.name, (values.tell() + index.tell()) * (source.size / max(read, 1) - 1)
+            )
             advance(int(read // 10**6) - shown)
             shown = int(read // 10**6)
             (folder / PROGRESS).write_text(f"{read / source.size:.0%} done")

@@ -15,6 +15,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = repos  # name -> path -> bytes
         self.faults = []  # What the next requests for a range get: a status, or "drop".
+        self.requests = 0
+        self.is_down = lambda path: False  # Whether a request of any kind gets a 503.
         self.ranges = []  # The path and first byte of each such request.
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -45,6 +47,9 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(status, {"error": code}, {"X-Error-Code": code})
 
     def do_GET(self):
+        self.server.requests += 1
+        if self.server.is_down(self.path):
+            return self.reply(503)
         url = urlsplit(self.path)
         route = re.fullmatch(
             r"(?:/api)?/datasets/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", unquote(url.path)

@@ -2,20 +2,24 @@
 
 import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
 import lzma
 import random
+import tracemalloc
 from importlib import import_module
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from titanlite.data.reading import formats
+from titanlite.data.reading import json_files, spreadsheets, tables, text_files
 from titanlite.data.reading.files import local_file
-from titanlite.data.reading.formats import START, ZSTD
+from titanlite.data.reading.formats import ZSTD
+from titanlite.data.reading.rows import START, ReadOptions
 from titanlite.errors import JobError
 
 ROWS = [
@@ -41,6 +45,19 @@ def arrow(rows, open_writer, batch_rows=3):
     return sink.getvalue()
 
 
+def workbook(*sheets):
+    """A cell is a value, or a value and its number format."""
+    book, sink = openpyxl.Workbook(), io.BytesIO()  # Its first sheet stays empty.
+    for title, rows in zip("AB", sheets, strict=False):
+        sheet = book.create_sheet(title)
+        for y, row in enumerate(rows, 1):
+            for x, cell in enumerate(row, 1):
+                value, format = cell if isinstance(cell, tuple) else (cell, "General")
+                sheet.cell(y, x, value).number_format = format
+    book.save(sink)
+    return sink.getvalue()
+
+
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
 ARRAY = json.dumps(ROWS, indent=2).encode()
 CSV = table(ROWS)
@@ -63,6 +80,7 @@ FILES = {
     "padded.csv": table([row | {"": ""} for row in ROWS]),
     "joined.csv": table(ROWS[:2]) + BOM + table(ROWS[2:]),
     "a.tsv": table(ROWS, delimiter="\t"),
+    "a.xlsx": workbook([[], ["id", "text"], *(row.values() for row in ROWS), [" "]]),
     "a.parquet": arrow(ROWS, pq.ParquetWriter),
     "stream.arrow": arrow(ROWS, pa.ipc.new_stream),
     "file.arrow": arrow(ROWS, pa.ipc.new_file),
@@ -78,9 +96,9 @@ FILES = {
 def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def read(name, data, start=START):
+    def read(name, data, start=START, **options):
         (tmp_path / name).write_bytes(data)
-        return list(local_file(name).records(start))
+        return list(local_file(name, ReadOptions(**options)).records(start))
 
     return read
 
@@ -94,8 +112,122 @@ def test_every_form_gives_the_typed_cells_and_resumes_after_any_row(read, name):
     records = read(name, FILES[name])
     assert values(records) == ROWS
     for n, record in enumerate(records, 1):
-        rest = read(name, FILES[name], record.after)
-        assert [r[:2] for r in rest] == [r[:2] for r in records[n:]]
+        for cursor in (record.after, record.after._replace(offset=0)):
+            rest = read(name, FILES[name], cursor)
+            assert [r[:2] for r in rest] == [r[:2] for r in records[n:]]
+    shares = [record.share for record in records]
+    assert shares[0] > 0 and shares == sorted(shares) and shares[-1] <= 1
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "array.json", "a.txt"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "gb18030"])
+def test_a_named_encoding_gives_the_same_rows_as_utf8_and_resumes(read, name, encoding):
+    text = FILES.get(name, CSV).decode().replace("\u2028", "€").replace("\\u00e9", "é")
+    expected, data = values(read(name, text.encode())), text.encode(encoding)
+    records = read(name, data, encoding=encoding)
+    assert values(records) == expected
+    for n, record in enumerate(records, 1):
+        assert values(read(name, data, record.after, encoding=encoding)) == expected[n:]
+    with pytest.raises(JobError, match=r"line \d: this is not UTF-8 text. Set data.encoding"):
+        read(name, data)
+
+
+def test_a_wrong_encoding_is_reported(read):
+    with pytest.raises(JobError, match=r"a.csv: this is not UTF-16 text"):
+        read("a.csv", CSV, encoding="utf-16")
+
+
+def test_a_spreadsheet_cell_is_the_text_that_was_typed(read):
+    cells = {
+        "007": (7, "000"),
+        "1.50": (1.5, "0.00"),
+        "1.505": (1.505, "0.00"),
+        "3": 3.0,
+        "0.3": 0.1 + 0.2,
+        "0.00001": 1e-5,
+        "123456789012": 123456789012,
+        "7%": (0.07, "0%"),
+        "-$1,200.50": (-1200.5, '"$"#,##0.00_);[Red]("$"#,##0.00)'),
+        "5.00 €": (5, r"0.00\ [$€-407]"),
+        "TRUE": True,
+        "2024-01-02": (datetime.date(2024, 1, 2), "mm-dd-yy"),
+        "2024-01-02 09:30": (datetime.datetime(2024, 1, 2, 9, 30), "m/d/yy h:mm"),
+        "09:30:00": (datetime.time(9, 30), "h:mm:ss"),
+        "a\nb": "a_x000D_\nb",
+        "#N/A": "#N/A",
+    }
+    data = workbook([["a", "b"], *([cell] for cell in cells.values())])
+    assert values(read("a.xlsx", data)) == [{"a": text, "b": ""} for text in cells]
+
+
+def test_a_workbook_with_several_sheets_needs_one_to_be_named(read):
+    data = workbook([["text"], ["first"]], [["text"], ["second"]])
+    assert values(read("a.xlsx", data, sheet="B")) == [{"text": "second"}]
+    with pytest.raises(JobError, match=r"sheets 'A', 'B'.*data.subset"):
+        read("a.xlsx", data)
+
+
+def test_a_missing_number_is_an_empty_cell(read):
+    expected = [{"a": "NaN", "b": None}]
+    assert values(read("a.jsonl", b'{"a": "NaN", "b": NaN}')) == expected
+    assert (
+        values(read("a.parquet", arrow([{"a": "NaN", "b": float("nan")}], pq.ParquetWriter)))
+        == expected
+    )
+
+
+def test_a_table_may_have_very_many_columns_up_to_the_limit(read, monkeypatch):
+    row = {f"c{n}": "x" for n in range(50_000)}
+    assert values(read("a.csv", table([row]))) == [row]
+    monkeypatch.setattr(tables, "MOST_COLUMNS", 49_999)
+    with pytest.raises(JobError, match="line 1: the table has more than the limit"):
+        read("a.csv", table([row]))
+
+
+def peak_memory_of_refusal(read, name, data, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(JobError, match=message):
+            read(name, data)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl", b'{"a": 1}\n{"a": "', b"x"),
+        ("a.json", b'[\n{"a": "', b"x"),
+        ("a.csv", b"a\n", b"x"),
+        ("a.csv", b'a\n"', b"x" * 99 + b"\n"),
+        ("a.txt", b"a\n", b"x"),
+    ],
+)
+def test_a_row_past_the_limit_is_refused_without_being_read(read, monkeypatch, name, start, filler):
+    monkeypatch.setattr("titanlite.data.reading.rows.LONGEST_ROW", 10**5)
+    data = gzip.compress(start + filler * (10**7 // len(filler)), 1)
+    assert peak_memory_of_refusal(read, f"{name}.gz", data, "line 2: the row is longer") < 2e6
+
+
+def test_a_bad_first_line_is_reported_without_reading_the_rest(read):
+    data = b"// exported\n" + JSONL * 50_000
+    assert peak_memory_of_refusal(read, "a.jsonl", data, "line 1: this is not valid JSON") < 2e6
+
+
+def test_binary_files_past_the_limits_are_refused(read, monkeypatch):
+    monkeypatch.setattr("titanlite.data.reading.rows.LONGEST_ROW", 1000)
+    rows = [{"a": "x"}] * 9 + [{"a": "x" * 2000}]
+    for name, writer in {"a.parquet": pq.ParquetWriter, "a.arrow": pa.ipc.new_file}.items():
+        with pytest.raises(JobError, match=r"row 10\b.*the row is longer"):
+            read(name, arrow(rows, writer))
+    monkeypatch.setattr(spreadsheets, "LARGEST_WORKBOOK", 1000)
+    with pytest.raises(JobError, match="expands to more than the limit"):
+        read("a.xlsx", FILES["a.xlsx"])
+
+
+def test_nesting_is_allowed_up_to_the_limit(read):
+    assert read("a.jsonl", b'{"a":' * 99 + b'[], "b": []' + b"}" * 99)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -111,7 +243,7 @@ def test_random_cells_survive_a_table(read, delimiter):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_is_read_in_blocks_that_end_anywhere(read, monkeypatch, indent):
-    monkeypatch.setattr(formats, "JSON_BLOCK", 7)
+    monkeypatch.setattr(json_files, "BLOCK", 7)
     rows = [{"text": "é]" * n, "n": [n, {"m": 1.5}]} for n in range(60)]
     data = json.dumps(rows, indent=indent, ensure_ascii=False).encode()
     records = read("a.json", data)
@@ -141,7 +273,7 @@ def test_a_cell_may_be_long(read):
 def test_a_text_file_is_one_document_up_to_the_limit(read, monkeypatch):
     data = BOM + b"one\r\n\r\ntwo\r\nthree\r\n \r\n"
     assert values(read("a.txt", data)) == [{"text": "one\n\ntwo\nthree\n"}]
-    monkeypatch.setattr(formats, "LONGEST_DOCUMENT", 12)
+    monkeypatch.setattr(text_files, "LONGEST_DOCUMENT", 12)
     assert values(read("a.txt", data)) == [{"text": "one\n\ntwo\n"}, {"text": "three\n"}]
 
 
@@ -187,6 +319,15 @@ def test_objects_that_arrow_merged_come_back_as_written(read):
         ("a.jsonl.gz", gzip.compress(JSONL)[:-12], r"a.jsonl.gz.*cut short"),
         ("a.jsonl.zst", FILES["a.jsonl.zst"][:-5], r"a.jsonl.zst.*cut short"),
         ("a.parquet", b"not parquet", r"a.parquet.*damaged"),
+        ("a.jsonl", b'{"a":' * 101 + b"1" + b"}" * 101, r"line 1: .*100 levels"),
+        ("a.jsonl", b'{"a":' * 10**5 + b"}", r"line 1: .*100 levels"),
+        ("a.json", b'[\n{"a":' + b"[" * 10**5, r"line 2: .*100 levels"),
+        ("a.json", b"[" * 10**5, r"line 1: .*100 levels"),
+        ("a.jsonl", b'{"a": 1e999}', r"line 1: a number is too large"),
+        ("a.json", b'[{"a": ' + b"9" * 10**5 + b"}]", r"line 1: a number is too large"),
+        ("a.xlsx", workbook([["a"], ["=1+1"]]), r"row 2: the formula in A2 has no stored result"),
+        ("a.xlsx", workbook([["Title"], ["a", "b"]]), r"row 2: .*Remove any title"),
+        ("a.xlsx", b"not a workbook", r"a.xlsx.*damaged"),
         ("a.pkl", b"", r"format of a.pkl"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

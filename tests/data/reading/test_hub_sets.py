@@ -2,9 +2,12 @@
 
 import gzip
 import io
+import itertools
 import json
+import random
 import socket
 import sys
+import time
 from types import SimpleNamespace
 
 import datasets
@@ -12,10 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem, constants
+from huggingface_hub.utils import _http
 
 from tests.data.numbered import corpus_for, documents, global_batches, job_for, take, texts
 from tests.data.reading.mock_hub import COMMIT, MockHub
 from titanlite import cli
+from titanlite import hub as hub_module
 from titanlite.data import streamed_set, tokens
 from titanlite.data.reading import hub_sets, sources
 from titanlite.data.reading.sources import training_sources
@@ -40,6 +45,7 @@ def parquet(rows):
     return sink.getvalue()
 
 
+RANDOM = random.Random(0)
 REPOS = {
     "allenai/c4": {
         "README.md": card(
@@ -61,7 +67,12 @@ REPOS = {
             {"default": {"train": "data/*/*"}, "sample-10BT": {"train": "sample/10BT/*"}}
         ),
         "data/2024/000.parquet": parquet(documents(3, name="all")),
-        "sample/10BT/000.parquet": parquet(documents(1000, name="sample")),
+        "sample/10BT/000.parquet": parquet(
+            [
+                row | {"filler": RANDOM.randbytes(300).hex()}
+                for row in documents(1000, name="sample")
+            ]
+        ),
     },
     "org/codes": {"train.csv": b"text\n007\n1.50\nNA\n", "test.csv": b"text\n008\n"},
     "org/gated": {"README.md": b"", "train.csv": b"text\na\n"},
@@ -90,7 +101,9 @@ def hub(tmp_path, monkeypatch):
             "HF_DATASETS_CACHE": tmp_path / "datasets",
             "HF_UPDATE_DOWNLOAD_COUNTS": False,
         },
-        hub_sets: {"BLOCK": 512, "FIRST_WAIT": 0.001, "PATIENCE_AT_START": 0.01, "ANSWER_LASTS": 0},
+        hub_sets: {"BLOCK": 512},
+        hub_module: {"FIRST_WAIT": 0.001, "RETRY_WITHOUT_NETWORK": 0.01, "ANSWER_LASTS": 0},
+        _http: {"time": SimpleNamespace(sleep=lambda seconds: None, time=time.time)},
         streamed_set: {"WINDOW_TOKENS": 0, "WINDOW_ROWS": 10},
         tokens: {"CHUNK_ROWS": 10},
     }
@@ -143,6 +156,75 @@ def test_c4_streams_its_english_part_and_c4_test_is_its_start(hub, monkeypatch):
         assert {text[:4] for text in texts(corpus.validation_batches(8, 0, 1))} == {"held"}
 
 
+NUMBERS = [{"text": f"t{n}", "n": n} for n in range(120)]
+TEXT = b"one\ntwo\n\n\nthree\r\nfour\n"
+
+
+def add_set(hub, file, data, **settings):
+    config = {"config_name": "default", "data_files": file, **settings}
+    readme = f"---\nconfigs: {json.dumps([config])}\n---\n".encode()
+    hub.repos = REPOS | {"org/new": {"README.md": readme, file: data}}
+
+
+@pytest.mark.parametrize(
+    ("file", "data", "settings"),
+    [
+        ("a.csv", b"a;b;c,x\ntext,kind\n", {"column_names": ["text", "kind"]}),
+        (
+            "a.csv",
+            b"made by hand\na|b\nx,y|z\n",
+            {"names": ["text", "kind"], "header": 0, "sep": "|", "skiprows": 1},
+        ),
+        ("a.tsv", b'"a\tb\nc\td\n', {"header": None, "quoting": 3}),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), {"encoding": "cp1252"}),
+        (
+            "a.json",
+            json.dumps({"v": 1.5, "x": {"data": []}, "data": NUMBERS}).encode(),
+            {"field": "data"},
+        ),
+        ("a.json", b'{"data": ["a", "b"]}', {"field": "data"}),
+        ("a.parquet", parquet(NUMBERS), {"filters": [["n", ">", 70]], "columns": ["text"]}),
+        ("a.txt", TEXT, {}),
+        ("a.txt", TEXT, {"keep_linebreaks": True}),
+        ("a.txt", TEXT, {"sample_by": "paragraph"}),
+        ("a.txt", TEXT, {"sample_by": "document"}),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else str(value),
+)
+def test_a_readme_gives_the_rows_that_datasets_gives(hub, file, data, settings):
+    add_set(hub, file, data, **settings)
+    loaded = datasets.load_dataset("org/new", split="train", revision=COMMIT)
+    expected = [row for row in loaded if row.get("text", "x").strip()]
+    assert [row.values for row in training_sources(job_for("org/new"))[0].rows()] == expected
+
+
+def test_a_readme_setting_that_cannot_be_followed_stops_the_job(hub):
+    add_set(hub, "a.csv", b"text\n# note\na\n", comment="#")
+    with pytest.raises(JobError, match=r"comment: '#'.*save_to_disk"):
+        read("org/new")
+
+
+def test_a_server_error_at_any_request_changes_nothing(hub, tmp_path, monkeypatch, capfd):
+    add_set(hub, "a.csv", b"a,b\n", column_names=["text", "kind"])
+    for number in itertools.count(1):
+        monkeypatch.setenv("TITANLITE_CACHE", str(tmp_path / f"cache{number}"))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / f"hub{number}"))
+        HfFileSystem.clear_instance_cache()
+        hub.requests, hub.is_down = 0, lambda path, number=number: hub.requests == number
+        assert texts(take(corpus_for("org/new"), 1, 1)) == ["a"]
+        if hub.requests < number:
+            break
+    assert number > 5
+    assert "%|" not in capfd.readouterr().err  # No progress bar of the Hub client's.
+
+
+def test_a_lasting_server_error_on_the_readme_is_not_called_a_bad_job(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "RETRY_BUSY_HUB", 0.01)
+    hub.is_down = lambda path: "README" in path
+    with pytest.raises(RunError, match="HTTP 503"):
+        read("org/codes")
+
+
 def test_a_clone_of_a_hub_set_has_its_subsets(tmp_path):
     for name, data in REPOS["org/web"].items():
         (tmp_path / "web" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -155,10 +237,10 @@ def test_drops_and_rate_limits_change_no_batch_and_show_no_token(hub, caplog, da
     corpus = corpus_for(dataset, data=data)
     expected = global_batches(corpus, 40, 8)
     hub.ranges.clear()
-    hub.faults = [None, None, "drop", 429, 503, None, "drop"]
+    hub.faults = [None, "drop", 429, *[503] * 10, None, "drop"]  # More than the client retries.
     assert global_batches(corpus, 40, 8) == expected
     assert not hub.faults
-    assert len(set(hub.ranges[2:6])) == 1
+    assert len(set(hub.ranges[1:14])) == 1
     assert "trying again" in caplog.text
     assert "hf_secret" not in caplog.text
 
@@ -167,8 +249,8 @@ def test_a_lasting_fault_is_reported_before_the_other_ranks_give_up(hub, monkeyp
     corpus = corpus_for("c4", comm={"init_timeout_seconds": 600})
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(hub_sets, "time", clock)
-    hub.faults = [503] * 100
+    monkeypatch.setattr(hub_module, "time", clock)
+    hub.faults = [503] * 1000
     with pytest.raises(RunError, match=r"comm\.init_timeout_seconds"):
         take(corpus, 40, 8)
     assert 450 < clock.now < 600
@@ -185,8 +267,7 @@ def test_a_resumed_parquet_stream_fetches_no_earlier_row_group(hub):
     )
     hub.ranges.clear()
     assert global_batches(corpus, 5, 8, position=position) == unbroken[31:]
-    # Arrow first reads the last 64 KB for the footer, which here is the whole file.
-    after_footer = hub.ranges[-(-len(data) // hub_sets.BLOCK) :]
+    after_footer = hub.ranges[1:]
     assert group > 5
     assert min(first for _, first in after_footer) == start
 

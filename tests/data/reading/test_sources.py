@@ -33,10 +33,14 @@ def test_python_docs_are_the_standard_librarys_topics():
     assert read("python_docs") == [list(topics.values())]
 
 
-def test_a_folder_gives_its_data_files_in_order_and_says_what_it_leaves_out(caplog):
-    files("set/b.jsonl", "set/a/c.jsonl", "set/.git/d.jsonl", "set/README.md", "set/e.png")
-    assert read("set") == [["set/a/c.jsonl", "set/b.jsonl"]]
-    assert "e.png" in caplog.text
+def test_a_folder_gives_its_data_files_in_order_and_stops_at_an_unknown_format():
+    files("set/b.jsonl", "set/a/c.jsonl", "set/.git/d.jsonl", "set/README.md", "set/license.jsonl")
+    Path("set/a/loop").symlink_to("..")
+    assert read("set") == [["set/a/c.jsonl", "set/b.jsonl", "set/license.jsonl"]]
+    files("set/e.xml")
+    for name in ("set", "set/*"):
+        with pytest.raises(JobError, match=r"no known format: set/e\.xml.*glob"):
+            read(name)
 
 
 def test_a_path_that_exists_is_never_read_as_a_glob():
@@ -60,11 +64,33 @@ def test_file_names_give_a_folders_splits():
         read("set")
 
 
-def test_a_folder_leaves_no_file_out_in_silence(caplog):
-    files("one/c4_test.jsonl", "two/data.jsonl", "two/eval.jsonl")
+def test_a_split_word_counts_only_beside_a_train_file_or_when_it_is_asked_for():
+    data, questions = "two/data.jsonl", "two/dev-questions.jsonl"
+    files("one/c4_test.jsonl", data, questions)
     assert read("c4_test", training={"dataset_path": "one"}) == [["one/c4_test.jsonl"]]
-    assert read("two") == [["two/data.jsonl"]]
-    assert "eval.jsonl is taken for the test split" in caplog.text
+    assert read("two") == [[data, questions]]
+    assert read("one", validation={"dataset": "two"})[1] == [data, questions]
+    assert read("two", validation={"split": "validation"}) == [[data], [questions]]
+
+
+def test_a_validation_file_in_the_training_folder_is_not_trained_on():
+    files("set/a.jsonl", "set/held.jsonl")
+    held = str(Path("set/held.jsonl").absolute())
+    assert read("set", validation={"dataset": held}) == [["set/a.jsonl"], ["set/held.jsonl"]]
+    with pytest.raises(JobError, match=r"no validation or test split.*validation.holdout"):
+        read("set", validation={"dataset": "set"})
+
+
+def test_data_encoding_reaches_the_reader_and_the_cache_key():
+    Path("a.csv").write_bytes("text\ncafé €\n".encode("cp1252"))
+    assert read("a.csv", data={"encoding": "windows-1252"}) == [["café €"]]
+    names = ["cp1252", "windows-1252", "cp1251", "UTF8", None]
+    jobs = [job_for("a.csv", data={"encoding": name} if name else {}) for name in names]
+    keys = [training_sources(job)[0].content for job in jobs]
+    assert keys[0] == keys[1] != keys[2] != keys[3] == keys[4]
+    for name in ("ansi-ish", "zlib"):
+        with pytest.raises(JobError, match="not a text encoding"):
+            read("a.csv", data={"encoding": name})
 
 
 def test_an_article_about_trains_is_not_a_split():
@@ -106,11 +132,11 @@ def test_dataset_path_says_where_c4_is(name, path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("data/trian.jsonl", "not found.*Did you mean data/train.jsonl"),
+        ("data/trian.jsonl", "not found"),
         ("date/train.jsonl", "not found"),
         ("data/trian", "not found"),
         ("data/*.csv", "not found"),
-        ("python_doc", "Did you mean python_docs"),
+        ("python_doc", "not found.*python_docs"),
         ("empty", "holds no data files"),
     ],
 )

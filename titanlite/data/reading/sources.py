@@ -1,21 +1,23 @@
 """The sets that a job names, each as files that give rows in file order."""
 
+import codecs
+import io
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from operator import truediv
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from titanlite.cache import digest, notes
 from titanlite.config.schema import Comm, DataFormat, Job
-from titanlite.data.reading.files import WHOLE, DataFile, chosen_split, local_files
-from titanlite.data.reading.formats import READERS, START, Cursor, Record, suffixes
+from titanlite.data.reading.files import WHOLE, DataFile, chosen_split
+from titanlite.data.reading.folders import local_files
+from titanlite.data.reading.formats import is_readable
 from titanlite.data.reading.holdout import RowHasher
 from titanlite.data.reading.hub_sets import HubFile, hub_files
-from titanlite.data.reading.rows import Row
+from titanlite.data.reading.rows import START, Cursor, ReadOptions, Record, Row
 from titanlite.errors import JobError
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ class PythonDocs(DataFile):
     def check_unchanged(self) -> None:
         """There is no file to check."""
 
-    def content(self, whole: bool) -> str:
+    def content_hash(self, whole: bool) -> str:
         return digest([record.row.values for record in self.records(START)])
 
     def records(self, start: Cursor) -> Iterator[Record]:
@@ -40,7 +42,7 @@ class PythonDocs(DataFile):
 
         for number, (topic, text) in list(enumerate(topics.items(), 1))[start.passed :]:
             row = Row({"text": text}, f"python_docs, topic {topic}")
-            yield Record(row, Cursor(0, number), partial(truediv, number, len(topics)))
+            yield Record(row, Cursor(0, number), number / len(topics))
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Source:
     @cached_property
     def content(self) -> str:
         """Identifies the rows, wherever their files are. Checkpoints of streams store it."""
-        return digest([self.file_hashes(whole=not self.streaming), self.limit, self.side])
+        key = [self.file_hashes(whole=not self.streaming), self.limit, self.side]
+        options = self.files[0].options.changed()
+        return digest([*key, options] if options else key)
 
     @cached_property
     def files_hash(self) -> str:
@@ -78,7 +82,7 @@ class Source:
         with notes("hashes", [str(Path(self.name).absolute()), whole]) as known:
             for file in self.files:
                 if not file.stamp or known.get(file.name, [None])[0] != file.stamp:
-                    known[file.name] = [file.stamp, file.content(whole)]
+                    known[file.name] = [file.stamp, file.content_hash(whole)]
             return [known[file.name][1] for file in self.files]
 
     def modified_after(self, time: float) -> bool:
@@ -135,7 +139,7 @@ def is_hub_id(name: str) -> bool:
     """`owner/name`, unless it looks more like a path that was mistyped."""
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
-        and suffixes(name)[0] not in READERS
+        and not is_readable(name)
         and not Path(name).parent.exists()
     )
 
@@ -163,11 +167,13 @@ def open_source(
         )
 
     if name == "python_docs":
-        files = chosen_split(name, {WHOLE: [PythonDocs(name, 2**19, "")]}, splits)
+        files = chosen_split(name, {WHOLE: [PythonDocs(name, 2**19, "", ReadOptions())]}, splits)
     elif is_hub_id(name):
         # Less than the other ranks wait, so that the message is about the network.
-        patience = 0.9 * comm.init_timeout_seconds
-        files = hub_files(name, subset, splits, format.revision, patience)[: 1 if limit else None]
+        retry_seconds = 0.9 * comm.init_timeout_seconds
+        files = hub_files(name, subset, splits, format.revision, retry_seconds)[
+            : 1 if limit else None
+        ]
     else:
         if format.revision:
             log.warning(
@@ -175,7 +181,25 @@ def open_source(
             )
         files = local_files(name, subset, splits)
 
+    encoding = codec_name(format.encoding or files[0].options.encoding)
+    options = replace(files[0].options, encoding=encoding)
+    files = [replace(file, options=options) for file in files]
     return Source(path or dataset, format, files, streaming, limit=limit)
+
+
+def codec_name(encoding: str | None) -> str | None:
+    """Python's own name for an encoding, or None for UTF-8."""
+    try:
+        io.TextIOWrapper(
+            io.BytesIO(), encoding or "utf-8"
+        )  # This also refuses codecs such as zlib.
+    except (LookupError, ValueError):
+        raise JobError(
+            f'data.encoding = "{encoding}" is not a text encoding. Use one of Python\'s names for '
+            'them, such as "cp1252", "utf-16" or "shift_jis".'
+        ) from None
+    name = codecs.lookup(encoding or "utf-8").name
+    return None if name in ("utf-8", "utf-8-sig") else name
 
 
 def format_of(section: DataFormat, **changes: Any) -> DataFormat:
@@ -204,17 +228,56 @@ def named_sets(job: Job, split: str | None = None) -> list[Source]:
 
 
 def training_sources(job: Job) -> list[Source]:
-    """A holdout stays out with validation off too, as `eval` may score it later."""
+    """The training sets, without the rows and files that validation uses.
+
+    A holdout stays out with validation off too, because `eval` may score it later.
+    """
     side = (job.validation.holdout or 0.0, 1.0)
-    return [replace(source, side=side) for source in named_sets(job)]
+    sources = [replace(source, side=side) for source in named_sets(job)]
+    may_overlap = any(len(source.files) > 1 and not source.commit for source in sources)
+    if job.validation.holdout or not may_overlap:
+        return sources
+    scored = file_identities(separate_validation_sources(job, sources))
+    return [
+        replace(s, files=[f for f in s.files if f.identity not in scored] or s.files)
+        for s in sources
+    ]
 
 
 def validation_sources(job: Job, training: Sequence[Source]) -> list[Source]:
+    validation = job.validation
+    if validation.enable and validation.holdout:
+        return [replace(source, side=(0.0, validation.holdout)) for source in training]
+    sources, trained = separate_validation_sources(job, training), file_identities(training)
+    both = [file.name for source in sources for file in source.files if file.identity in trained]
+    if both and not validation.split and has_splits(validation.dataset or ""):
+        raise JobError(
+            f"validation.dataset, {validation.dataset}, has no validation or test split, so it "
+            "would score the rows that are trained on. Use validation.holdout in its place, or "
+            "name a split in validation.split."
+        )
+    if both:  # The job asks for this in so many words.
+        log.warning(
+            "%s is both trained and validated on, so the validation loss will be too low. "
+            "validation.holdout keeps rows apart.",
+            both[0],
+        )
+    return sources
+
+
+def has_splits(dataset: str) -> bool:
+    return is_hub_id(dataset) or Path(dataset).expanduser().is_dir()
+
+
+def file_identities(sources: Sequence[Source]) -> set[tuple[str, str | None]]:
+    return {file.identity for source in sources for file in source.files}
+
+
+def separate_validation_sources(job: Job, training: Sequence[Source]) -> list[Source]:
+    """The sets that `validation.dataset` or `validation.split` names."""
     validation, data = job.validation, job.data
     if not validation.enable:
         return []
-    if validation.holdout:
-        return [replace(source, side=(0.0, validation.holdout)) for source in training]
     if validation.dataset:
         same = validation.dataset == job.training.dataset
         format = format_of(
@@ -223,15 +286,7 @@ def validation_sources(job: Job, training: Sequence[Source]) -> list[Source]:
             revision=validation.revision or (training[0].commit if same else None),
         )
         splits = [validation.split] if validation.split else ["validation", "test", "train", WHOLE]
-        source = open_source(validation.dataset, validation.dataset_path, format, splits, job.comm)
-        trained = {Path(file.name).absolute() for part in training for file in part.files}
-        if both := [file.name for file in source.files if Path(file.name).absolute() in trained]:
-            log.warning(
-                "%s is both trained and validated on, so the validation loss will be too low. "
-                "validation.holdout keeps rows apart.",
-                both[0],
-            )
-        return [source]
+        return [open_source(validation.dataset, validation.dataset_path, format, splits, job.comm)]
     if validation.split:
         return named_sets(job, validation.split)
     raise JobError("Validation is on, but has no data. Set validation.dataset, .split or .holdout.")
