@@ -18,7 +18,7 @@ from titanlite.config.keys import KEYS, shown
 from titanlite.config.load import load_job
 from titanlite.config.overrides import refuse_leftovers, split_overrides
 from titanlite.config.schema import Job
-from titanlite.errors import JobError
+from titanlite.errors import JobError, printable
 from titanlite.launch.ranks import MEETING_FOLDER, find_rank
 from titanlite.watch.console import set_up_logging
 
@@ -47,7 +47,7 @@ def guarded(function: Callable[[], int | None]) -> int:
     try:
         return function() or 0
     except JobError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return error.status
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would fail again on flushing at exit.

@@ -278,3 +278,12 @@ def test_losses_on_different_validation_sets_are_not_compared():
     assert losses[best] > first.validation_loss
     assert find(Path("run/checkpoint"), "best").step == best
     assert first.path.exists()
+
+
+def test_a_failed_write_leaves_the_runs_job_file_as_it_was():
+    write_job(model=MODEL)
+    run()
+    before = Path("run/job.toml").read_text()
+    with files_limited_to(500), pytest.raises(RunError, match=r"job\.toml"):
+        run("--training.steps=4")
+    assert Path("run/job.toml").read_text() == before

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from tests.config.conftest import SMALLEST
 from titanlite.config.load import job_from, load_job
 from titanlite.config.schema import PROJECTIONS
+from titanlite.config.write import job_toml
 from titanlite.errors import JobError
 
 
@@ -51,7 +53,7 @@ def test_all_faults_come_together_with_file_key_value_and_fix(load):
     text = "optimizer.lr = '3e-4'\nparallelism.pipeline_parallel_degree = 2"
     assert fault(load, text, "--training.steps", "0").splitlines() == [
         "base.toml: training.seq_length = 512: no such key. The nearest is training.seq_len; "
-        "--help lists them all.",
+        "`titanlite --help-keys` lists them all.",
         "command line: training.steps = 0: should be greater than 0.",
         'mine.toml: optimizer.lr = "3e-4": expected a number, not text.',
         "mine.toml: parallelism.pipeline_parallel_degree = 2: there is no pipeline parallelism. "
@@ -219,14 +221,14 @@ def test_a_file_saved_on_windows_is_the_same_job(load, newline):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("training.dataset = \u201cc4\u201d", "curly quotes"),
+        ("training.dataset = \u201cc4\u201d", "LEFT DOUBLE QUOTATION MARK"),
         ("training.steps =\u00a05", "NO-BREAK SPACE"),
         ('training.dataset = "C:\\Users\\me.csv"', "forward slashes"),
         ('training.dataset = "data\\train.csv"', "forward slashes"),
         ("training.dataset = 'data\\my.csv'", "forward slashes"),
         ("optimizer.lr = 0,001", "line 2: not valid TOML"),
-        ("```toml", "Markdown"),
-        ("[lora]\n[lora]", "only once"),
+        ("```toml", "GRAVE ACCENT"),
+        ("[lora]\n[lora]", "each key once"),
     ],
 )
 def test_a_mistyped_file_gets_its_cause(load, text, words):
@@ -251,3 +253,57 @@ def test_torchtitans_job_files_load(samples):
         "1.7B",
         "32B",
     ]
+
+
+@pytest.mark.parametrize("key", ["training.fp16", "lora.enable", "optimizer.momentum", "zzz.qqq"])
+def test_a_key_that_is_near_none_gets_no_guess(load, key):
+    message = fault(load, f"{key} = 1")
+    assert "no such key" in message and "nearest" not in message
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("model.config.rms_norm_eps=inf", "finite"),
+        ("data.chat_template_kwargs.a=[{b=nan}]", "finite"),
+        ("optimizer.lr=1e300", "too large"),
+        ("debug.seed=0x" + "f" * 5000, "too large"),
+        ("training.steps=" + "9" * 5000, "too large|finite"),
+        ("training.steps=1e20", "less than or equal to 1000000000000"),
+        ("training.seq_len=1000000000", "less than or equal to 16777216"),
+        ("training.global_batch_size=1000000000", "less than or equal to 1048576"),
+        ("model.config.a=" + "[" * 40 + "]" * 40, "32 levels"),
+        ("model.config.a=" + "[" * 5000 + "]" * 5000, "32 levels"),
+        ("model.config" + ".a" * 5000 + "=1", "32 (levels|parts)"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_a_value_past_a_limit_is_refused_in_a_file_and_as_an_override(load, setting, words):
+    for arguments in ([setting], ["", f"--{setting}"]):
+        with pytest.raises(JobError, match=words) as refusal:
+            load(*arguments)
+        assert len(str(refusal.value)) < 400
+
+
+def test_a_huge_file_a_flood_of_faults_and_undecodable_names_get_short_messages(load):
+    assert "over 4 MiB" in fault(load_job, "/dev/zero")
+    flood = fault(load, "".join(f"key_{n} = 1\n" for n in range(3000)))
+    assert flood.endswith("And 2,980 more.")
+    assert "not valid UTF-8" in fault(load, "", "--training.dataset=caf\udce9.jsonl")
+    assert "255 bytes" in fault(load, "", "--job.dump_folder=" + "x" * 300)
+
+
+@pytest.mark.parametrize("older_release", [False, True])
+def test_a_copied_runs_job_file_means_the_copy(load, older_release):
+    lines = job_toml(load("job.dump_folder = 'run'"), {}).splitlines(keepends=True)
+    if older_release:
+        del lines[1]
+    Path("run").mkdir()
+    Path("run/job.toml").write_text("".join(lines))
+    Path("run/metrics.jsonl").touch()
+    shutil.copytree("run", "copy")
+    assert load_job("run/job.toml").job.dump_folder == "run"
+    assert load_job("copy/job.toml").job.dump_folder == "copy"
+    assert load_job("copy/job.toml", ["--job.dump_folder=other"]).job.dump_folder == "other"
+    Path("copy/job.toml").write_text("".join(lines).replace('= "run"', '= "edited"'))
+    assert load_job("copy/job.toml").job.dump_folder == ("copy" if older_release else "edited")

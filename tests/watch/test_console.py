@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from titanlite.cli import guarded
 from titanlite.errors import JobError
 from titanlite.launch.ranks import shown_ranks
 from titanlite.watch import console
@@ -101,3 +102,15 @@ def test_the_bar_shows_every_figure_at_any_width(terminal, width):
         write(record(50, elapsed=12))
     for figure in ("50%", "loss 2.5000", "12,346 tokens/s", "MFU 41.3%", "17.0 GiB", "0:01:40"):
         assert figure in visible(screen)
+
+
+def test_a_terminal_escape_in_a_name_is_spelled_out(capsys):
+    def refuse():
+        raise JobError(name)
+
+    name = "é\x1b]0;title\x07\r\x9b\udce9.jsonl"
+    set_up_logging()
+    show_summary({"Data": name})
+    guarded(refuse)
+    spelled = r"é\x1b]0;title\x07\r\x9b\udce9.jsonl"
+    assert capsys.readouterr().err == f"Data  {spelled}\nerror: {spelled}\n"

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from titanlite.errors import JobError
+from titanlite.errors import JobError, printable
 
 TAKES_JOB = False
 
@@ -25,4 +25,4 @@ def run(args: argparse.Namespace) -> None:
         figure.savefig(output, format=output.suffix[1:] or "png")
     except (OSError, ValueError) as error:
         raise JobError(f"Cannot write {output}: {error}. Name another with --output.") from None
-    print(output)
+    print(printable(str(output)))

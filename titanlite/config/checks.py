@@ -16,6 +16,7 @@ from titanlite.config.schema import DataFormat, Job
 
 Findings = Iterator[tuple[str, str]]
 
+LONGEST_FILE_NAME = 255
 NOT_BUILT = (
     "parallelism.enable_async_tensor_parallel",
     "quantize.linear.float8.enable_fsdp_float8_all_gather",
@@ -77,7 +78,7 @@ def faults(job: Job) -> Findings:
                 "data_parallel_shard_degree and tensor_parallel_degree.",
             )
     option = job.activation_checkpoint.selective_ac_option
-    if option != "op" and not (option.isdecimal() and int(option) > 0):
+    if option != "op" and not (option.isdecimal() and len(option) < 9 and int(option) > 0):
         yield "activation_checkpoint.selective_ac_option", 'expected "op" or a number from 1.'
     for name in ("alpha", "dropout", "targets", "token_ids"):
         if not job.lora.enabled and getattr(job.lora, name) not in (None, []):
@@ -117,7 +118,9 @@ def _path_faults(job: Job) -> Findings:
     for name, path in flatten(job.model_dump(exclude_defaults=True)):
         if not is_path(name) or not isinstance(path, str):
             continue
-        if not path.strip():
+        if "://" not in path and max(map(len, os.fsencode(path).split(b"/"))) > LONGEST_FILE_NAME:
+            yield name, f"a file's name has at most {LONGEST_FILE_NAME} bytes."
+        elif not path.strip():
             yield name, "it is empty. Give a value, or leave the key out."
         # In double quotes, the \t of "data\train.csv" is a tab.
         elif min(path) < " " or ("\\" in path and os.sep == "/" and not Path(path).exists()):

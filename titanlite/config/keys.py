@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from titanlite.config.schema import Job, MixPart, Section
 
 MIX = "data.mix"
+NEAR = 0.8  # The share of their letters that two names must have in common, by difflib's measure.
 WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 # What other trainers call our keys, where spelling alone would not lead there.
@@ -69,36 +70,42 @@ def _keys_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Ke
 
 KEYS = dict(_keys_of(Job))
 MIX_KEYS = dict(_keys_of(MixPart))
+_FREE_TABLES = tuple(f"{name}." for name, key in KEYS.items() if key.kind is dict)
 
 
 def find_key(name: str) -> Key | None:
     """`data.mix.0.weight` is a key of the mix's first set."""
-    if part := re.fullmatch(r"data\.mix\.\d+\.(\w+)", name):
+    if part := re.fullmatch(r"data\.mix\.[0-9]{1,9}\.(\w+)", name):
         return MIX_KEYS.get(part[1])
-    if any(key.kind is dict and name.startswith(table + ".") for table, key in KEYS.items()):
-        return Key(Any)
-    return KEYS.get(name)
-
-
-def is_within(name: str, section: str) -> bool:
-    return f"{name}.".startswith(f"{section}.")
+    return Key(Any) if name.startswith(_FREE_TABLES) else KEYS.get(name)
 
 
 def is_section(name: str) -> bool:
     return any(key.startswith(name + ".") for key in KEYS)
 
 
-def nearest_key(name: str) -> str:
-    section, _, last = name.lower().rpartition(".")
-    if section.startswith(MIX + "."):
-        return f"{section}.{difflib.get_close_matches(last, MIX_KEYS, n=1, cutoff=0)[0]}"
+def keys_in(section: str) -> list[str]:
+    """The last parts of the keys that stand directly in a section."""
+    if re.fullmatch(r"data\.mix\.[0-9]+", section):
+        return list(MIX_KEYS)
+    return [key.rpartition(".")[2] for key in KEYS if key.rpartition(".")[0] == section]
 
-    def likeness(key: str) -> float:
-        key_section, _, key_last = key.rpartition(".")
-        pairs = ((2.5, last, key_last), (1, section, key_section))
-        return sum(weight * difflib.SequenceMatcher(None, a, b).ratio() for weight, a, b in pairs)
 
-    return ALIASES.get(last) or max(KEYS, key=likeness)
+def nearest_key(name: str) -> str | None:
+    """The key that `name` is a misspelling of or another name for, or None if no key is near."""
+    section, _, last = name[:200].lower().rpartition(".")
+    if close := difflib.get_close_matches(last, keys_in(section), n=1, cutoff=NEAR):
+        return f"{section}.{close[0]}"
+    if last in ALIASES:
+        return ALIASES[last]
+    # The section is missing or wrong. A word that several sections share, such as `enable`, says
+    # nothing about which was meant, unless the section's own name is misspelt or left out.
+    endings = {key: key.rpartition(".")[2] for key in KEYS}
+    close = difflib.get_close_matches(last, set(endings.values()), n=1, cutoff=NEAR)
+    keys = [key for key, ending in endings.items() if ending in close]
+    if len(keys) > 1 and is_section(section):
+        return None
+    return next(iter(difflib.get_close_matches(f"{section}.{last}", keys, n=1, cutoff=0)), None)
 
 
 def shown(value: Any) -> str:

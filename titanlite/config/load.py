@@ -3,7 +3,8 @@
 import datetime
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from pydantic import ValidationError
 from titanlite.config import checks
 from titanlite.config.defaults import with_defaults
 from titanlite.config.files import Layer, layer_from, read_layers
-from titanlite.config.keys import MIX, Key, find_key, is_section, is_within, nearest_key, shown
+from titanlite.config.keys import MIX, Key, find_key, is_section, keys_in, nearest_key, shown
+from titanlite.config.limits import MOST_FAULTS_SHOWN, MOST_LEVELS, value_fault
 from titanlite.config.overrides import read_overrides
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
@@ -55,26 +57,30 @@ def _build(layers: list[Layer], file: str, stem: str) -> Job:
     origins: dict[str, str] = {}
     faults: dict[str, str] = {}
     for layer in layers:
-        _drop(settings, *_displaced(layer.settings, settings))
-        for name, value in layer.settings.items():
-            _drop(settings, name)
+        _drop(settings, {*_displaced(layer.settings, settings), *layer.settings})
+        for name, value in _last_values(layer.settings):
             origins[name] = layer.origin
+            if not (find_key(name) or (value is None and is_section(name))):
+                faults[name] = _unknown(name) if len(faults) < MOST_FAULTS_SHOWN else ""
             if value is not None:
                 settings[name] = value
-            elif not (find_key(name) or is_section(name)):
-                faults[name] = _unknown(name)
 
     job = _validate(settings, faults)
-    # A key that was set aside as faulty would only be reported again as missing.
-    excused = {nearest_key(name) for name in faults}
-    faults |= {key: why for key, why in checks.faults(job) if key not in excused | set(faults)}
+    # A key that is misspelt or faulty would otherwise be reported again as missing.
+    excused = {*faults, *map(nearest_key, islice(faults, MOST_FAULTS_SHOWN))}
+    faults |= {key: why for key, why in checks.faults(job) if key not in excused}
 
     def line(name: str, text: str) -> str:
-        value = f" = {shown(settings[name])[:200]}" if name in settings else ""
-        return f"{origins.get(name, file)}: {name}{value}: {text}"
+        showable = name in settings and not value_fault(settings[name])
+        value = f" = {shown(settings[name])[:200]}" if showable else ""
+        return f"{origins.get(name, file)}: {name[:200]}{value}: {text}"
 
+    if not job.job.dump_folder and (why := value_fault(stem)):  # The run is named after the file.
+        faults["the job file's name"] = why
     if faults:
-        raise JobError("\n".join(line(name, why) for name, why in faults.items()))
+        lines = [line(name, why) for name, why in islice(faults.items(), MOST_FAULTS_SHOWN)]
+        more = len(faults) - len(lines)
+        raise JobError("\n".join(lines) + f"\nAnd {more:,} more." * bool(more))
     for name, why in checks.notices(job):
         log.warning("%s", line(name, why))
     if settings.get(SHARD_DEGREE) == -1:
@@ -84,13 +90,33 @@ def _build(layers: list[Layer], file: str, stem: str) -> Job:
     return with_defaults(job, stem)
 
 
-def _drop(settings: dict[str, Any], *sections: str) -> None:
-    for name in [name for name in settings if any(is_within(name, s) for s in sections)]:
+def _with_sections(name: str) -> Iterator[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    return accumulate(name.split(".", MOST_LEVELS), lambda section, part: f"{section}.{part}")
+
+
+def _drop(settings: dict[str, Any], names: Set[str]) -> None:
+    """Remove these keys, and all keys in these sections."""
+    for name in [name for name in settings if not names.isdisjoint(_with_sections(name))]:
         del settings[name]
 
 
+def _last_values(settings: dict[str, Any]) -> list[tuple[str, Any]]:
+    """One layer's settings, without those whose whole section is set or unset further on."""
+    places = {name: place for place, name in enumerate(settings)}
+    return [
+        (name, value)
+        for name, value in settings.items()
+        if all(places.get(section, -1) <= places[name] for section in _with_sections(name))
+    ]
+
+
 def _displaced(new: dict[str, Any], inherited: dict[str, Any]) -> list[str]:
-    changed = {k: str(v) for k, v in new.items() if v is not None and v != inherited.get(k)}
+    changed = {
+        name: value if isinstance(value, str) else ""
+        for name, value in new.items()
+        if value is not None and value != inherited.get(name)
+    }
     names = [name for key in changed for name in DISPLACES.get(key, [])]
     for key, section in (("training.dataset", "data"), ("validation.dataset", "validation")):
         if key in changed and os.path.isfile(changed[key]):  # noqa: PTH113 (never raises)
@@ -107,25 +133,34 @@ def _validate(settings: dict[str, Any], faults: dict[str, str]) -> Job:
     """Adds to `faults`, and returns the job without those keys so that checking can go on."""
     sound = {}
     for name, value in settings.items():
-        if key := find_key(name):
-            sound[name] = _tidied(name, value, key)
+        if not (key := find_key(name)):
+            continue
+        if why := value_fault([name, value]):
+            faults[name] = why
+        elif name.count(".") > MOST_LEVELS:
+            faults[name] = f"a key has at most {MOST_LEVELS} parts."
         else:
-            faults[name] = _unknown(name)
+            sound[name] = _tidied(name, value, key)
     while True:
         try:
             return Job.model_validate(_nested(sound), strict=True)
         except ValidationError as error:
-            for name, why in _explained(error, sound):
-                faults.setdefault(name, why)
-                _drop(sound, name if name in sound else MIX)
+            found = dict(_explained(error, sound))
+            faults |= found | faults
+            _drop(sound, {name if name in sound else MIX for name in found})
 
 
 def _unknown(name: str) -> str:
     if name.endswith((".extends", ".unset")):
         return "this key belongs at the top of the file, above the first [section]."
     if is_section(name):
-        return f"this is a section: write [{name}], and keys such as {nearest_key(name)} below it."
-    return f"no such key. The nearest is {nearest_key(name)}; --help lists them all."
+        return f"this is a section: write [{name}], and its keys below it."
+    if nearest := nearest_key(name):
+        return f"no such key. The nearest is {nearest}; `titanlite --help-keys` lists them all."
+    section = name.rpartition(".")[0]
+    if keys := keys_in(section):
+        return f"no such key. Those of {section} are {', '.join(keys)}."
+    return "no such key. `titanlite --help-keys` lists them all."
 
 
 def _tidied(name: str, value: Any, key: Key) -> Any:
@@ -164,7 +199,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
 def _explained(error: ValidationError, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for fault in error.errors():
         place = ".".join(map(str, fault["loc"]))
-        name = next((name for name in settings if is_within(place, name)), place)
+        name = next((name for name in _with_sections(place) if name in settings), place)
         key = find_key(name)
         if fault["type"] == "missing":
             yield name, "each set of a mix needs this key."

@@ -6,8 +6,9 @@ from typing import Any
 
 import tomli
 
-from titanlite.config.files import Layer, flatten
+from titanlite.config.files import Layer, layer_from
 from titanlite.config.keys import Key, find_key, nearest_key
+from titanlite.config.limits import TOO_DEEP
 from titanlite.errors import JobError
 
 OPTION = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
@@ -35,7 +36,8 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 def refuse_leftovers(words: list[str]) -> None:
     if words and (option := OPTION.fullmatch(words[0])):
         nearest = nearest_key(option[1].replace("-", "_"))
-        raise JobError(f"No such option: --{option[1]}. The nearest key is --{nearest}.")
+        advice = f"The nearest key is --{nearest}." if nearest else "--help lists the options."
+        raise JobError(f"No such option: --{option[1]}. {advice}")
     if words:
         raise JobError(
             f"Unexpected arguments: {' '.join(words)}. An override is --section.key value; "
@@ -56,14 +58,16 @@ def read_overrides(arguments: Sequence[str]) -> Layer:
             new = {_key_name(item.strip())[0]: None for item in text.split(",")}
         elif equals and negated:
             raise JobError(f"--{option} takes no value, but {text!r} follows it.")
-        elif equals:
-            new = dict(flatten({name: _parse(text, key) if key else text}))
+        elif equals and name != "unset":
+            new = layer_from({name: _parse(text, key) if key else text}, "command line").settings
         elif _is_switch(name) or (key is None and name != "unset"):
             new = {name: not negated}
         else:
             raise JobError(f"--{option} needs a value: {key.takes if key else 'a key'}.")
         # Later words win, so a repeated key moves to the end.
-        settings = {k: v for k, v in settings.items() if k not in new} | new
+        for repeated in new:
+            settings.pop(repeated, None)
+        settings |= new
     return Layer("command line", settings)
 
 
@@ -96,4 +100,6 @@ def _parse(text: str, key: Key) -> Any:
             return read(text)
         except ValueError:
             continue
+        except RecursionError:
+            raise JobError(f"command line: {TOO_DEEP}") from None
     return {"true": True, "false": False}.get(word, text)

@@ -14,6 +14,10 @@ from pydantic import (
 
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+# The upper limits are far above any real job's needs. They refuse a slip before it exhausts memory.
+Count = Annotated[int, Field(gt=0, le=2**20)]
+Steps = Annotated[int, Field(gt=0, le=10**12)]
+Seconds = Annotated[int, Field(gt=0, le=10**9)]
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -71,16 +75,16 @@ class Training(Section):
     """`python_docs`, `c4`, `c4_validation`, `c4_test`, a Hub id, or a file, folder or glob."""
     dataset_path: str | None = None
     """Where a named set's files are."""
-    seq_len: Annotated[int, Field(ge=2)] = 2048
+    seq_len: Annotated[int, Field(ge=2, le=2**24)] = 2048
     """Tokens in a packed row."""
-    steps: PositiveInt | None = None
+    steps: Steps | None = None
     """Optimizer steps. Without `epochs`, the data repeats. A stream needs it."""
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     """Passes over the data; one if `steps` is left out too. The first limit reached ends a run."""
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: Count | None = None
     """Rows in a step. Default: `local_batch_size` times the data-parallel degree if that is
     given; else about 64,000 tokens, less where the run would have under 100 steps."""
-    local_batch_size: PositiveInt | None = None
+    local_batch_size: Count | None = None
     """Rows in one forward pass on one rank. Default: the fastest that fits."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
@@ -132,7 +136,7 @@ class MixPart(DataFormat):
     """As `training.dataset`."""
     dataset_path: str | None = None
     """As `training.dataset_path`."""
-    weight: PositiveFloat = 1.0
+    weight: Annotated[float, Field(ge=1e-12)] = 1.0
     """Its share of the tokens, relative to the other weights."""
 
 
@@ -148,7 +152,7 @@ class Data(DataFormat):
 class Lora(Section):
     """Low-rank adapters on a frozen model."""
 
-    rank: PositiveInt | None = None
+    rank: Annotated[int, Field(gt=0, le=2**16)] | None = None
     """A rank turns LoRA on."""
     alpha: PositiveFloat | None = None
     """The adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
@@ -190,7 +194,7 @@ class Schedule(Section):
 
     warmup_steps: NonNegativeInt | None = None
     """Steps of linear warm-up. Default: 3% of the run."""
-    total_steps: PositiveInt | None = None
+    total_steps: Steps | None = None
     """The schedule's length. Default: the run's."""
     decay_ratio: Share | None = None
     """The share of the run, at its end, over which the rate decays. Default: all after warm-up."""
@@ -219,7 +223,7 @@ class Validation(Section):
     """A share of the training rows, picked by a hash of their content and never trained on."""
     freq: PositiveInt | None = None
     """Steps between validations, besides the first and last. Default: a tenth of the run."""
-    steps: PositiveInt | None = None
+    steps: Steps | None = None
     """Score at most this many batches. Default, or -1: the whole set, and 50 of a stream."""
 
     @property
@@ -230,21 +234,21 @@ class Validation(Section):
 class Parallelism(Section):
     """The layout over devices. Degrees that are left out are the fastest that fit."""
 
-    data_parallel_replicate_degree: PositiveInt | None = None
+    data_parallel_replicate_degree: Count | None = None
     """Copies of the model."""
-    data_parallel_shard_degree: PositiveInt | None = None
+    data_parallel_shard_degree: Count | None = None
     """Ranks that share one copy under FSDP2, or ZeRO-1 on `xla`. -1 takes the ranks left over."""
-    tensor_parallel_degree: PositiveInt | None = None
+    tensor_parallel_degree: Count | None = None
     """Ranks that share each matmul. Sequence parallelism is on whenever this is above 1."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """`never` keeps gathered weights for the backward pass: more memory, less communication."""
     enable_async_tensor_parallel: bool = False
     """Accepted from torchtitan's files with a notice; it has no effect."""
-    pipeline_parallel_degree: PositiveInt = 1
+    pipeline_parallel_degree: Count = 1
     """Only 1: there is no pipeline parallelism."""
     pipeline_parallel_schedule: str = "1F1B"
     """Accepted from torchtitan's files; it belongs to pipeline parallelism."""
-    context_parallel_degree: PositiveInt = 1
+    context_parallel_degree: Count = 1
     """Only 1: there is no context parallelism."""
 
 
@@ -361,9 +365,9 @@ class Profiling(Section):
 class Comm(Section):
     """How long a rank waits for the others."""
 
-    init_timeout_seconds: PositiveInt = 1800
-    """The limit while starting, compiling and saving."""
-    train_timeout_seconds: PositiveInt = 600
+    init_timeout_seconds: Seconds = 1800
+    """The limit while ranks start, compile, save or wait for data."""
+    train_timeout_seconds: Seconds = 600
     """The limit for a collective after the first step."""
 
 

@@ -1,5 +1,8 @@
 """The `job.toml` that a run leaves behind."""
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -8,7 +11,9 @@ from titanlite.config.keys import shown
 from titanlite.config.schema import Job
 
 JOB_FILE = "job.toml"
+_SIGNS_OF_A_RUN = (".lock", "metrics.jsonl", "checkpoint")
 HEADER = "# Every setting of this run. Choices made for the hardware are comments.\n"
+_WRITTEN_TO = "# While dump_folder is {}, it means the folder that holds this file.\n"
 
 
 def job_toml(job: Job, hardware_choices: dict[str, Any]) -> str:
@@ -27,4 +32,20 @@ def job_toml(job: Job, hardware_choices: dict[str, Any]) -> str:
     for section, table in document.items():
         heading, _, keys = tomli_w.dumps({section: table}).partition("\n")
         sections.append(f"{heading}\n{comments[section]}{keys}")
-    return "\n".join([HEADER, *sections])
+    return "\n".join([HEADER + _WRITTEN_TO.format(json.dumps(job.job.dump_folder)), *sections])
+
+
+def own_run_folder(path: Path, text: str, dump_folder: str) -> str | None:
+    """If `path` is the `job.toml` of a run that was copied or moved, the folder that it is in now.
+
+    The file still names the folder that it was written to, and training on there would change the
+    original run. A `dump_folder` that the user has edited is left alone.
+    """
+    folder = (path.resolve() if path.is_symlink() else path).parent
+    written_by_a_run = path.resolve().name == JOB_FILE and HEADER in text
+    in_a_run = written_by_a_run and any((folder / name).exists() for name in _SIGNS_OF_A_RUN)
+    # Release 0.1.0 did not write the second line.
+    recorded = _WRITTEN_TO.partition("{")[0] in text
+    edited = recorded and _WRITTEN_TO.format(json.dumps(dump_folder)) not in text
+    moved = os.path.realpath(folder) != os.path.realpath(dump_folder)
+    return str(folder) if in_a_run and moved and not edited else None

@@ -12,6 +12,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
+from titanlite.errors import printable
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
@@ -31,7 +33,7 @@ class ConsoleHandler(logging.Handler):
     """Prints through the console, so that a message lands above a bar that is being drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        text, style = self.format(record), ""
+        text, style = printable(self.format(record)), ""
         if record.levelno >= logging.WARNING:
             text = f"{record.levelname.lower()}: {text}"
             style = "yellow" if record.levelno == logging.WARNING else "red"
@@ -74,7 +76,7 @@ class Bar(Progress):
             refresh_per_second=4,
             redirect_stdout=False,
         )
-        self.task = self.add_task(description, total=total)
+        self.task = self.add_task(printable(description), total=total)
 
     def show(self, done: float, figures: list[str]) -> None:
         self.figures = "  ".join(text.replace(" ", "\N{NO-BREAK SPACE}") for text in figures)
