@@ -1,4 +1,6 @@
 import logging
+import pkgutil
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -6,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.config.conftest import SMALLEST
-from titanlite import cli
+from titanlite import cli, commands
 from titanlite.config.keys import KEYS
 from titanlite.errors import RunError
 
@@ -17,12 +19,24 @@ def job_file(tmp_path):
     return str(tmp_path / "job.toml")
 
 
-@pytest.mark.parametrize("words", [[], ["--help"], ["train", "--help"]])
-def test_help_lists_every_key(words, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        cli.main(words)
+def test_help_keys_lists_every_key(capsys):
+    assert cli.main(["--help-keys"]) == 0
     text = capsys.readouterr().out
     assert all(f"--{name} " in text for name in KEYS)
+
+
+@pytest.mark.parametrize("name", ["", *(m.name for m in pkgutil.iter_modules(commands.__path__))])
+def test_help_starts_with_an_example_and_fits_two_screens(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*name.split(), "--help"])
+    text = capsys.readouterr().out
+    _usage, _summary, example, *_ = text.split("\n\n")
+    assert f"titanlite {name}" in example and len(text.splitlines()) <= 60
+
+
+def test_the_version_is_printed(capsys):
+    assert cli.main(["--version"]) == 0
+    assert re.fullmatch(r"titanlite \d+\.\d+\S*\n", capsys.readouterr().out)
 
 
 def test_a_mistyped_key_stops_every_command_before_any_heavy_import(job_file):
@@ -30,6 +44,7 @@ def test_a_mistyped_key_stops_every_command_before_any_heavy_import(job_file):
 import sys
 from pathlib import Path
 from titanlite import cli
+cli.main(["--version"]) # It imports every command, as --help does.
 for path in Path(cli.__file__).parent.glob("commands/[a-z]*.py"):
     if "TAKES_JOB" not in path.read_text():
         prompt = ["--prompt", "hi"] * (path.stem == "generate")
@@ -37,7 +52,7 @@ for path in Path(cli.__file__).parent.glob("commands/[a-z]*.py"):
 print(sorted({"torch", "datasets", "pyarrow", "wandb", "huggingface_hub"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script, job_file], capture_output=True, text=True)
-    assert done.stdout == "[]\n", done.stderr
+    assert done.stdout.splitlines()[-1] == "[]", done.stderr
     assert "The nearest is training.steps" in done.stderr
 
 

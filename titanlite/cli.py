@@ -1,19 +1,22 @@
-"""The `titanlite` command. Each module in `commands/` is a subcommand.
+"""The `titanlite` command line. Each module in `commands/` is a subcommand.
 
-Such a module has a docstring, which is its help, and `run(job, args)`. It may have
-`add_arguments(parser)`. With `TAKES_JOB = False` it has `run(args)`.
+A command module defines `run(job, args)` and may define `add_arguments(parser)`. One that sets
+`TAKES_JOB = False` defines `run(args)` instead. Its docstring is its `--help`: a one-line summary,
+then an example. `titanlite --help` imports every command, so they import torch inside functions.
 """
 
 import argparse
-import ast
 import importlib
+import importlib.metadata
 import logging
 import os
+import pkgutil
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from types import ModuleType
 
+from titanlite import commands
 from titanlite.config.keys import KEYS, shown
 from titanlite.config.load import load_job
 from titanlite.config.overrides import refuse_leftovers, split_overrides
@@ -22,11 +25,17 @@ from titanlite.errors import JobError, printable
 from titanlite.launch.ranks import MEETING_FOLDER, find_rank
 from titanlite.watch.console import set_up_logging
 
+ABOUT = """\
+Pretrain and fine-tune Llama and Qwen from one TOML file.
+
+    titanlite init debug_model
+    titanlite train train_configs/debug_model.toml --training.steps 20
+"""
 OVERRIDES = """\
 overrides:
-  --section.key VALUE or --section.key=VALUE sets any key of the job file. A list is
-  comma-separated. A switch is also --compile.enable or --compile.no-enable.
-  --unset KEY leaves out a key, or a whole section, that the file sets.
+  --section.key VALUE sets any key of the job file; `titanlite --help-keys` lists them.
+  Separate a list's items with commas. A switch is --compile.enable or --compile.no-enable.
+  --unset KEY removes a key, or a whole section, that the file sets.
 """
 
 
@@ -58,25 +67,35 @@ def guarded(function: Callable[[], int | None]) -> int:
 
 
 def _run_command(argv: list[str]) -> int | None:
-    files = {path.stem: path for path in sorted(Path(__file__).parent.glob("commands/[a-z]*.py"))}
-    parser = _parser("titanlite", "Pretrain and fine-tune Llama and Qwen from one TOML file.")
-    parser.usage = "titanlite COMMAND JOB.toml [overrides]"
-    parser.epilog = _keys_help()
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="name")
-    for name, path in files.items():
-        # Read, not imported: only the chosen command pays for its imports.
-        about = ast.get_docstring(ast.parse(path.read_bytes())) or ""
-        commands.add_parser(name, help=about.partition("\n")[0])
-    name = parser.parse_args(argv[:1] or ["--help"]).name
-
-    command = importlib.import_module(f"titanlite.commands.{name}")
-    parser = _parser(f"titanlite {name}", command.__doc__)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    if not argv or argv[0] not in names:
+        return _run_without_command(argv, names)
+    command = _command(argv[0])
+    parser = _parser(f"titanlite {argv[0]}", command.__doc__)
     if hasattr(command, "add_arguments"):
         command.add_arguments(parser)
     if not getattr(command, "TAKES_JOB", True):
         return command.run(parser.parse_args(argv[1:]))
     args = _parse_job_arguments(parser, argv[1:])
     return command.run(_load(args), args)
+
+
+def _run_without_command(argv: list[str], names: list[str]) -> None:
+    """Print the help, the version or the keys, or say that there is no such command."""
+    parser = _parser("titanlite", ABOUT)
+    parser.usage = "titanlite COMMAND [JOB.toml] [options] [overrides]"
+    parser.epilog = f"`titanlite COMMAND --help` describes one command.\n\n{OVERRIDES}"
+    parser.add_argument("--help-keys", action="store_true", help="list every key of a job file")
+    parser.add_argument("--version", action="store_true", help="print titanlite's version")
+    listed = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in names:
+        listed.add_parser(name, help=(_command(name).__doc__ or "").partition("\n")[0])
+    args = parser.parse_args(argv[:1] or ["--help"])
+    print(f"titanlite {importlib.metadata.version('titanlite')}" if args.version else _keys_help())
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"{commands.__name__}.{name}")
 
 
 def _load(args: argparse.Namespace) -> Job:
@@ -100,7 +119,7 @@ def _parse_job_arguments(
     parser: argparse.ArgumentParser, argv: Sequence[str]
 ) -> argparse.Namespace:
     parser.add_argument("job_file", nargs="?", metavar="JOB.toml", help="or --job.config_file")
-    parser.epilog = _keys_help()
+    parser.epilog = OVERRIDES
     overrides, others = split_overrides(argv)
     args, unknown = parser.parse_known_args(others)
     named = [word for word in overrides if word.replace("-", "_").startswith("__job.config_file=")]

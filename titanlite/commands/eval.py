@@ -1,4 +1,10 @@
-"""Score the validation set, in the job's layout, with the latest checkpoint."""
+"""Measure a checkpoint's loss on the job's validation set.
+
+    titanlite eval job.toml --step best
+
+It runs on the job's devices. It prints the loss, the perplexity and the number of tokens scored,
+and for conversations the share of answers in which every token is right.
+"""
 
 import argparse
 import json

@@ -1,7 +1,9 @@
-"""Write out an example job to edit, with a schema that editors complete its keys from.
+"""Write an example job to start from.
+
+    titanlite init smollm2_lora
 
 The job goes to train_configs/ in the working folder, with the files that it extends and its data.
-No job file is overwritten.
+Existing job files are kept. It also writes job.schema.json, from which editors complete the keys.
 """
 
 import argparse
@@ -13,6 +15,7 @@ from titanlite.config.files import read_layers
 from titanlite.config.load import MINUS_ONE_IS_DEFAULT
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
+from titanlite.files import write_text
 
 TAKES_JOB = False
 FOLDER = Path("train_configs")
@@ -42,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         for path in _files_of(examples[name]):
             _copy(path.resolve().relative_to(EXAMPLES.resolve()))
-        (FOLDER / SCHEMA).write_text(json.dumps(editor_schema(), indent=1), encoding="utf-8")
+        write_text(FOLDER / SCHEMA, json.dumps(editor_schema(), indent=1))
     except OSError as error:
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
     print(f"Train it with: titanlite train {FOLDER / name}.toml")

@@ -1,4 +1,9 @@
-"""Draw the loss, validation loss and throughput of runs side by side, as a PNG."""
+"""Plot the loss, validation loss and throughput of one or more runs.
+
+    titanlite plot outputs/first outputs/second --output compared.png
+
+It reads each run's metrics.jsonl, so it also works on a run that is still training.
+"""
 
 import argparse
 from pathlib import Path

@@ -1,7 +1,10 @@
 """Train a job, or resume it, on every device of this machine.
 
-$NGPU sets the number of ranks, on CPUs too, and $LOG_RANK those whose messages are shown. Under
-torchrun, srun or mpiexec it is one rank and starts no others.
+    titanlite train job.toml --training.steps 100
+
+Run the same command again to resume from the latest checkpoint. $NGPU sets the number of ranks, on
+CPUs too, and $LOG_RANK sets the ranks whose messages are shown. Under torchrun, srun or mpiexec,
+the command runs as one rank and starts no others.
 """
 
 import argparse
