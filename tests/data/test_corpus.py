@@ -219,13 +219,21 @@ def test_other_tokens_from_the_same_files_are_accepted_only_from_an_earlier_rele
     assert corpus.nearest_position(past_the_end) == {"epoch": 2, "rows": 0}
 
 
-def test_batches_say_whether_every_sequence_is_one_span(tmp_path):
-    long, short = (write_rows(tmp_path / f"{n}.jsonl", exchanges([n] * 8)) for n in (40, 5))
-    corpus = corpus_for(long, validation={"dataset": short})
-    assert take(corpus, 1, 2)[0].unpacked
-    assert not next(corpus.validation_batches(2, 0, 1)).unpacked
-    assert take(corpus_for(short, data={"isolate_documents": False}), 1, 2)[0].unpacked
-    assert not take(corpus_for(long, data=STREAMED), 1, 2)[0].unpacked
+@pytest.mark.parametrize(
+    ("lengths", "data", "span"),
+    [
+        ([40, 50], {}, 64),
+        ([16, 16], {}, 16),
+        ([16, 8, 24], {}, None),
+        ([20, 20], {}, None),
+        ([16, 8], {"isolate_documents": False}, 64),
+        ([40, 50], STREAMED, None),
+    ],
+)
+def test_batches_give_the_length_of_their_spans_if_all_are_alike(tmp_path, lengths, data, span):
+    path = write_rows(tmp_path / "a.jsonl", [{"input_ids": [1] * n} for n in lengths * 4])
+    corpus = corpus_for(path, data=data, validation={"dataset": path})
+    assert take(corpus, 1, 2)[0].span == next(corpus.validation_batches(2, 0, 1)).span == span
 
 
 def test_a_stream_that_is_read_differently_resumes_at_the_start_of_its_window(tmp_path):

@@ -26,6 +26,6 @@ class Batch:
     """Which of its row's examples a token belongs to, from 0, or `PADDING`."""
     position: dict[str, Any] = field(default_factory=dict)
     """Where the data stands after this step, as JSON. The union over the ranks resumes it."""
-    unpacked: bool = False
-    """Whether it is known ahead that every sequence of this data is one span that attends to
-    itself. It is the same for all training batches, and for all validation batches."""
+    span: int | None = None
+    """The length of every span that attends to itself, if it is known ahead to be the same in all
+    of this data. Padding may cut a sequence's last span short."""

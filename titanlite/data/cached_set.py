@@ -114,6 +114,16 @@ class CachedSet:
     def fill(self) -> float:
         return self.counts.tokens / (self.rows * self.seq_len)
 
+    @property
+    def span(self) -> int | None:
+        """The distance between the starts of pieces in a sequence, if it is always the same."""
+        if self.bounds[-1] == self.rows:  # No sequence holds more than one piece.
+            return self.seq_len
+        length = int(self.tokens.index["length"][0])
+        if self.counts.tokens != length * self.counts.examples or self.seq_len % length:
+            return None
+        return length if (self.tokens.index["length"] == length).all() else None
+
     def write_packing(self, folder: Path) -> None:
         self.bounds = piece_bounds(self.tokens, self.seq_len, truncate=True)
         self.bounds.astype("<i8", copy=False).tofile(folder / "bounds")

@@ -120,8 +120,9 @@ class Corpus:
     ) -> Generator[Batch, None, None]:
         places = own_places(global_batch_size, rank, ranks)
         steps = self.steps(global_batch_size, places, position or {}, store=False)
-        unpacked = self.is_unpacked(self.training)
-        batches = (self.batch(rows, len(places), after, unpacked) for rows, after in steps)
+        batches = (
+            self.batch(rows, len(places), after, self.training_span) for rows, after in steps
+        )
         return prefetched(batches, give_up)
 
     def steps(
@@ -179,20 +180,32 @@ class Corpus:
 
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
         places, most = own_places(global_batch_size, rank, ranks), self.most_validation_batches
-        unpacked = self.is_unpacked(self.validation)
         # The sets take turns, so that a limit on the batches leaves no set of a mix out.
         rows = round_robin(part.one_pass() for part in self.validation)
         for _ in itertools.islice(itertools.count(), most):
             if not (taken := list(itertools.islice(rows, global_batch_size))):
                 return
-            yield self.batch(taken[places.start : places.stop], len(places), {}, unpacked)
+            yield self.batch(
+                taken[places.start : places.stop], len(places), {}, self.validation_span
+            )
 
-    def is_unpacked(self, sets: Sequence[DataSet]) -> bool:
-        one_piece_each = (isinstance(s, CachedSet) and s.bounds[-1] == s.rows for s in sets)
-        return not self.job.data.isolate_documents or all(one_piece_each)
+    @cached_property
+    def training_span(self) -> int | None:
+        return self.common_span(self.training)
+
+    @cached_property
+    def validation_span(self) -> int | None:
+        return self.common_span(self.validation)
+
+    def common_span(self, sets: Sequence[DataSet]) -> int | None:
+        """The value of `Batch.span` for the batches of `sets`."""
+        if not self.job.data.isolate_documents:
+            return self.job.training.seq_len
+        spans = {part.span if isinstance(part, CachedSet) else None for part in sets}
+        return spans.pop() if len(spans) == 1 else None
 
     def batch(
-        self, rows: Sequence[PackedRow], size: int, position: dict[str, Any], unpacked: bool
+        self, rows: Sequence[PackedRow], size: int, position: dict[str, Any], span: int | None
     ) -> Batch:
         seq_len = self.job.training.seq_len
         input_ids, labels, positions, examples = (
@@ -209,7 +222,7 @@ class Corpus:
             positions[n, end:] -= end
             if self.job.data.isolate_documents:
                 positions[n, :end] = row.positions
-        return Batch(input_ids, labels, positions, examples, position, unpacked)
+        return Batch(input_ids, labels, positions, examples, position, span)
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
         """Keep in the cache what a run will read of its streams, so that it needs no network."""
