@@ -1,5 +1,6 @@
 """FSDP2 and HSDP: each TP rank's weights, sharded by rows over the data-parallel ranks."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -36,8 +37,22 @@ class FullySharded(Engine):
             fully_shard(unit, mesh=devices, mp_policy=precision, reshard_after_forward=not keep)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        if device.type in ("cuda", "cpu"):  # A CPU gains nothing, but it tests a GPU's path.
+            self._gather_on_the_main_stream()
         model.allocate(device)
         self.sharded: dict[str, Any] = dict(model.named_parameters())
+
+    def _gather_on_the_main_stream(self) -> None:
+        """Allocate the all-gather buffers where the rest of the step can reuse their memory.
+
+        By default FSDP2 allocates them on a stream of its own, whose cached memory no other stream
+        can use: gigabytes, for the embedding and the head. NCCL still runs behind the computation,
+        but each unit must then prefetch the next one explicitly.
+        """
+        *blocks, root = self.units
+        root._set_unshard_async_op(True)
+        for unit, following in pairwise([root, *blocks]):
+            unit.set_modules_to_forward_prefetch([following])
 
     @torch.no_grad()
     def weights(self) -> dict[str, Shard]:
