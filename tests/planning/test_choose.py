@@ -50,6 +50,14 @@ def test_a_micro_batch_that_saturates_the_gpu_is_not_doubled(plan):
     assert plan("1xH200", overrides).strategy.micro_batch_size == 1
 
 
+def test_cheap_results_are_recomputed_only_where_that_costs_under_a_hundredth(plan):
+    long = "--training.seq_len 8192 --training.global_batch_size 4"
+    pretraining = plan("1xH100", f"--model.config.num_hidden_layers 8 {long}")
+    assert pretraining.job.activation_checkpoint.by_operator
+    lora = plan("1xH100", f"--model.name qwen3 --lora.rank 64 {long}")
+    assert lora.job.activation_checkpoint.mode == "none"
+
+
 def test_a_model_is_split_only_as_far_as_it_must_be(plan):
     assert plan("8xH100", "--model.flavor s").strategy.layout == (8, 1, 1)
     assert plan("8xH100", "--training.seq_len 8192").strategy.layout == (1, 8, 1)

@@ -40,6 +40,10 @@ class Hardware:
     def card(self) -> Card | None:
         return card_in_driver_name(self.name) if self.kind == "cuda" else None
 
+    @property
+    def is_amd(self) -> bool:
+        return bool(re.match(r"AMD |Radeon |MI\d|RX-|W\d", self.name))
+
 
 def gpu_hardware(
     name: str, memory_gib: float, bfloat16: bool, count: int, per_node: int

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
+from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import Layout, layouts
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
@@ -14,6 +15,7 @@ from titanlite.trainium.checks import TRN1_RANKS
 
 # The rest is for the allocator's gaps and the estimate's error, and on a CPU for other programs.
 USABLE_SHARE = {"cuda": 0.95, "cpu": 0.8, "neuron": 0.8, "xla": 0.8}
+AMD_USABLE_SHARE = 0.88  # There the allocator runs without expandable segments, so with more gaps.
 # Assumed: what a GPU loses outside PyTorch's allocator, however small it is.
 CUDA_CONTEXT_GIB = 0.6
 NCCL_GIB = 0.6
@@ -29,7 +31,11 @@ def usable_gib(work: Workload) -> float:
     hardware, available = work.hardware, work.hardware.memory_gib
     if hardware.kind == "cuda":
         available -= CUDA_CONTEXT_GIB + NCCL_GIB * (hardware.count > 1)
-    return USABLE_SHARE[hardware.kind] * min(available, work.job.job.memory_gib or math.inf)
+    return _usable_share(hardware) * min(available, work.job.job.memory_gib or math.inf)
+
+
+def _usable_share(hardware: Hardware) -> float:
+    return AMD_USABLE_SHARE if hardware.is_amd else USABLE_SHARE[hardware.kind]
 
 
 def peak_gib(work: Workload, strategy: Strategy) -> float:
@@ -42,7 +48,7 @@ def fits(work: Workload, strategy: Strategy) -> bool:
 
 def with_less_memory(work: Workload, strategy: Strategy) -> Workload:
     """Lower `job.memory_gib` so that whatever fits needs a tenth less than `strategy` does."""
-    limit = SMALLER_SHARE * peak_gib(work, strategy) / USABLE_SHARE[work.hardware.kind]
+    limit = SMALLER_SHARE * peak_gib(work, strategy) / _usable_share(work.hardware)
     return replace(work, job=work.job.updated(job={"memory_gib": float(f"{limit:.3g}")}))
 
 
@@ -65,7 +71,8 @@ def best_strategy(work: Workload) -> Strategy:
     best = min(step_seconds(work, strategy) for strategy in fitting)
     limit = best * (1 if work.hardware.kind == "cpu" else NEAR_TIE)
     fastest = [strategy for strategy in fitting if step_seconds(work, strategy) <= limit]
-    return min(fastest, key=lambda strategy: peak_gib(work, strategy))
+    # TP's smaller matmuls and many collectives cost more than the estimate says, so it loses ties.
+    return min(fastest, key=lambda strategy: (strategy.layout.tensor, peak_gib(work, strategy)))
 
 
 def _is_sensible(work: Workload, layout: Layout) -> bool:
@@ -104,5 +111,7 @@ def _recomputations(work: Workload, plain: Strategy) -> Iterator[Strategy]:
             range(layers), True, key=lambda n: fits(work, plain._replace(recomputed=n))
         )
         yield plain._replace(recomputed=fewest)
-        if fewest and work.hardware.kind != "xla":
+        # Compiled for a GPU, this costs so little that it may win a near tie with no recomputation.
+        nearly_free = work.hardware.kind == "cuda" and work.compiles("model")
+        if (fewest or nearly_free) and work.hardware.kind != "xla":
             yield plain._replace(keeps_only_matmuls=True)

@@ -59,6 +59,12 @@ def _compute_seconds(work: Workload, strategy: Strategy) -> float:
     flops += 2 * seq_len * queries * (3.5 * layers + strategy.recomputed)
 
     activations = (3 * model.intermediate_size + 4 * model.hidden_size) / tensor + queries + keys
-    passes = 2 * layers + (layers if strategy.keeps_only_matmuls else strategy.recomputed)
-    moved = ELEMENTWISE_ACCESSES * passes * activations * work.value_bytes
+    values = ELEMENTWISE_ACCESSES * activations * (2 * layers + strategy.recomputed)
+    if strategy.keeps_only_matmuls and work.compiles("model"):
+        # The norms are read and written again. SwiGLU is fused with its own backward kernel.
+        normed = 2 * model.hidden_size / tensor + model.qk_norm * (queries + keys)
+        values += layers * (2 * normed + model.intermediate_size / tensor)
+    elif strategy.keeps_only_matmuls:
+        values += layers * ELEMENTWISE_ACCESSES * activations
+    moved = values * work.value_bytes
     return strategy.micro_batch_size * seq_len * (flops / rates.matmul + moved / rates.memory)
