@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -46,8 +45,7 @@ def corpus_for(*args, **sections):
 
 
 def take(corpus, steps, size, rank=0, ranks=1, position=None):
-    with closing(corpus.batches(size, rank, ranks, position)) as batches:
-        return list(islice(batches, steps))
+    return list(islice(corpus.read_batches(size, rank, ranks, position), steps))
 
 
 def global_batches(corpus, steps, size, ranks=1, position=None):

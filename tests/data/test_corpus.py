@@ -4,6 +4,8 @@ import os
 import re
 import threading
 from collections import Counter
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from tests.data.numbered import (
 from titanlite.data import cached_set, streamed_set, tokens
 from titanlite.data.corpus import estimate_rows
 from titanlite.data.mix import Mix
+from titanlite.data.prefetch import prefetched
 from titanlite.errors import JobError
 from titanlite.tokenizers.load import load_tokenizer
 
@@ -268,9 +271,25 @@ def test_a_stream_in_which_nothing_fits_ends_with_a_message(tmp_path):
         take(corpus, 1, 1)
 
 
-def test_closing_the_batches_ends_their_thread(tmp_path):
-    take(corpus_for(write_rows(tmp_path / "a.jsonl", documents(20))), 2, 1)
-    assert "prefetch" not in [thread.name for thread in threading.enumerate()]
+def test_prefetched_batches_are_the_same_and_closing_them_ends_their_threads(tmp_path):
+    corpus = corpus_for(write_rows(tmp_path / "a.jsonl", documents(20)))
+    before = set(threading.enumerate())
+    with closing(corpus.batches(1, 0, 1, None)) as batches:
+        assert texts(islice(batches, 9)) == texts(take(corpus, 9, 1))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive()
+
+
+def test_an_error_in_the_background_comes_in_its_turn_with_its_own_message():
+    def items():
+        yield from (1, 2)
+        raise JobError("A bad row.")
+
+    batches = prefetched(items(), lambda: False)
+    assert list(islice(batches, 2)) == [1, 2]
+    with pytest.raises(JobError, match=r"^A bad row\.$"):
+        next(batches)
 
 
 @pytest.mark.parametrize("data", [{}, STREAMED])

@@ -118,12 +118,15 @@ class Corpus:
         position: dict[str, Any] | None,
         give_up: Callable[[], bool] = lambda: False,
     ) -> Generator[Batch, None, None]:
+        """A rank's training batches from `position` on, made ahead in a background thread."""
+        return prefetched(self.read_batches(global_batch_size, rank, ranks, position), give_up)
+
+    def read_batches(
+        self, global_batch_size: int, rank: int, ranks: int, position: dict[str, Any] | None
+    ) -> Iterator[Batch]:
         places = own_places(global_batch_size, rank, ranks)
-        steps = self.steps(global_batch_size, places, position or {}, store=False)
-        batches = (
-            self.batch(rows, len(places), after, self.training_span) for rows, after in steps
-        )
-        return prefetched(batches, give_up)
+        for rows, after in self.steps(global_batch_size, places, position or {}, store=False):
+            yield self.batch(rows, len(places), after, self.training_span)
 
     def steps(
         self, size: int, places: range, position: dict[str, Any], store: bool
