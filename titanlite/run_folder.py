@@ -28,6 +28,7 @@ from titanlite.config.write import HEADER, JOB_FILE
 from titanlite.errors import JobError, RunError
 from titanlite.launch.ranks import RESTARTS
 from titanlite.watch.metrics_file import NAME as METRICS_FILE
+from titanlite.watch.metrics_file import Record, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,9 @@ class RunFolder:
 
     def has_checkpoints(self) -> bool:
         return bool(catalog.steps_in(self.checkpoints))
+
+    def logged_steps(self) -> Iterator[Record]:
+        return read_metrics(self.metrics) if self.metrics.is_file() else iter(())
 
     def pinned_job(self) -> Job:
         """The job, with the values that its latest checkpoint has pinned filled in."""
@@ -172,7 +176,7 @@ class RunFolder:
         free = shutil.disk_usage(nearest).free
         if needed > free:
             raise JobError(
-                f"This run needs {needed / 2**30:.1f} GiB more in {self.path}, at "
+                f"This run needs {needed / 2**30:.1f} GiB more in {folder}, at "
                 f"{checkpoint_bytes / 2**30:.1f} GiB a checkpoint, and {free / 2**30:.1f} GiB are "
                 "free. Make room, set job.dump_folder to a larger disk, or keep fewer checkpoints "
                 "(checkpoint.keep_latest_k)."

@@ -287,3 +287,15 @@ def test_a_failed_write_leaves_the_runs_job_file_as_it_was():
     with files_limited_to(500), pytest.raises(RunError, match=r"job\.toml"):
         run("--training.steps=4")
     assert Path("run/job.toml").read_text() == before
+
+
+def test_weights_that_are_gone_are_not_replaced_by_others(capsys):
+    write_job(model=MODEL, validation={"dataset": "rows.jsonl"})
+    run()
+    with Path("run/metrics.jsonl").open("a") as lines:
+        lines.write('{"step": 2, "validation_loss": 0.0}\n')
+    assert command("eval", "--step=best") == 2
+    assert "step 2, which was not kept" in capsys.readouterr().err
+    shutil.rmtree("run/checkpoint")
+    assert command("eval") == 2
+    assert "has trained, but run/checkpoint holds no checkpoint" in capsys.readouterr().err

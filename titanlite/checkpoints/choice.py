@@ -35,6 +35,13 @@ def chosen_checkpoint(inputs: "Inputs", step: Step) -> catalog.Saved | None:
     folder = RunFolder(inputs.job)
     saved = catalog.find(folder.checkpoints, step)
     if saved is None:
+        if folder.result.exists() or any(record["step"] for record in folder.logged_steps()):
+            raise JobError(
+                f"The run in {folder.path} has trained, but {folder.checkpoints} holds no "
+                "checkpoint. Wait for its first one, or name its exported model in "
+                "model.pretrained or lora.adapter. For the initial weights, set job.dump_folder "
+                "to a new folder."
+            )
         log.warning("%s has no checkpoint yet: using the initial weights.", folder.checkpoints)
         return None
     if folder.job_file.exists():  # Otherwise the folder is only a place to export to.
@@ -45,9 +52,24 @@ def chosen_checkpoint(inputs: "Inputs", step: Step) -> catalog.Saved | None:
             f"settings, which are in {folder.job_file}."
         )
     if step == "best" and not saved.progress["job"]["checkpoint"]["keep_best"]:
-        log.warning("The run had checkpoint.keep_best off: this is the best of those it kept.")
+        _refuse_if_best_was_not_kept(folder, saved)
     log.info("Using %s", saved.path)
     return saved
+
+
+def _refuse_if_best_was_not_kept(folder: RunFolder, best_kept: catalog.Saved) -> None:
+    losses = {
+        record["step"]: record["validation_loss"]
+        for record in folder.logged_steps()
+        if record["step"] and record.get("validation_loss") is not None
+    }
+    best = min(losses, key=losses.__getitem__, default=best_kept.step)
+    if best not in catalog.steps_in(folder.checkpoints):
+        raise JobError(
+            f"The lowest validation loss was at step {best}, which was not kept because "
+            f"checkpoint.keep_best was off. For the best checkpoint that is left, use --step "
+            f"{best_kept.step}."
+        )
 
 
 def initial_checkpoint(inputs: "Inputs", path: str) -> catalog.Saved:

@@ -68,8 +68,6 @@ class Run:
         if job.job.print_config:
             log.info("%s", text)
         show_summary(summary(self.setup, self.saved))
-        if self.saved and self.upgraded:
-            log.warning("%s", upgrade_notice(self.saved, self.upgraded))
         if job.lora.enabled and not job.model.pretrained:
             log.warning("LoRA on random weights is good for timing, and for nothing else.")
 
@@ -125,6 +123,8 @@ def claimed(setup: Setup) -> Iterator[Run]:
         claim = RunFolder(setup.job).claim(setup.identity, setup.corpus.compare)
         peers.on_leader(lambda: stack.enter_context(claim))
         run = Run(setup)
+        if run.saved and run.upgraded:
+            log.warning("%s", upgrade_notice(run.saved, run.upgraded))
         try:
             yield run
         finally:

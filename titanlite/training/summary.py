@@ -53,7 +53,7 @@ def upgrade_notice(saved: Saved, upgraded: list[str]) -> str:
     )
     if "data" in upgraded:
         text += (
-            " From here on it trains on the new tokens, which `titanlite preview` shows. Their "
+            " Further steps train on the new tokens, which `titanlite preview` shows. Their "
             "order is new too, so this epoch may repeat or miss some examples."
         )
     return text
