@@ -43,7 +43,7 @@ fi
 cores=${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / tasks))}
 if ((cores)); then options+=(--cpus-per-task="$cores"); else options+=(--overcommit); fi
 
-# Slurm signals the ranks directly. This shell has only to outlast them, and to pass on a warning
+# Slurm signals the ranks directly. This shell only has to outlive them, and to forward a warning
 # that was sent to it alone.
 trap : TERM
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1

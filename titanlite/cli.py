@@ -45,21 +45,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def rank_main(argv: Sequence[str] | None = None) -> Job:
-    """The job of `--job.config_file JOB [overrides]`."""
+    """Load the job named by `--job.config_file JOB [overrides]`, torchtitan's command line."""
     parser = _parser("python -m titanlite.train", "Train as one rank of a job.")
     args = _parse_job_arguments(parser, sys.argv[1:] if argv is None else argv)
     return _load(args)
 
 
 def guarded(function: Callable[[], int | None]) -> int:
-    """The exit status of `function`. A `JobError` becomes its message, with no traceback."""
+    """Call `function` and return the exit status. A `JobError` is printed without a traceback."""
     try:
         return function() or 0
     except JobError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return error.status
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would fail again on flushing at exit.
+        # The reader, such as `head`, has exited. Python would fail again when it flushes stdout.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
@@ -101,7 +101,7 @@ def _command(name: str) -> ModuleType:
 def _load(args: argparse.Namespace) -> Job:
     rank = find_rank().rank
     set_up_logging(rank, shown=rank == 0)
-    if MEETING_FOLDER in os.environ:  # Our launcher has given the job file's notices already.
+    if MEETING_FOLDER in os.environ:  # Our launcher has printed the job file's notices already.
         logging.getLogger("titanlite.config").setLevel(logging.ERROR)
     return load_job(args.job_file, args.overrides)
 
@@ -118,7 +118,12 @@ def _parser(program: str, description: str | None) -> argparse.ArgumentParser:
 def _parse_job_arguments(
     parser: argparse.ArgumentParser, argv: Sequence[str]
 ) -> argparse.Namespace:
-    parser.add_argument("job_file", nargs="?", metavar="JOB.toml", help="or --job.config_file")
+    parser.add_argument(
+        "job_file",
+        nargs="?",
+        metavar="JOB.toml",
+        help="the job file; --job.config_file also names it",
+    )
     parser.epilog = OVERRIDES
     overrides, others = split_overrides(argv)
     args, unknown = parser.parse_known_args(others)

@@ -1,4 +1,4 @@
-"""The faults that end a command with a short message instead of a traceback."""
+"""The errors that end a command with a short message instead of a traceback."""
 
 import re
 
@@ -14,7 +14,7 @@ class JobError(Exception):
 
 
 class RunError(JobError):
-    """A sound job that could not go on: a full disk, a diverged loss, no memory left."""
+    """A valid job that had to stop, because of a full disk or a diverged loss, for example."""
 
     status = 1
 

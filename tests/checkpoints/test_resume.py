@@ -108,7 +108,7 @@ def test_more_steps_keep_the_batch_size_and_recompute_the_schedule(capsys):
     run()
     assert command("train", "--unset", "training.global_batch_size", "--training.steps=70") == 0
     rates = metrics("run", "lr")
-    assert f"the rate goes from {rates[3]:.3g} to {rates[4]:.3g}" in capsys.readouterr().err
+    assert f"rate goes from {rates[3]:.3g} to {rates[4]:.3g}" in capsys.readouterr().err
     job = find(Path("run/checkpoint")).progress["job"]
     assert (job["training"]["global_batch_size"], job["lr_scheduler"]["warmup_steps"]) == (4, 2)
 

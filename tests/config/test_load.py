@@ -92,7 +92,7 @@ def test_all_faults_come_together_with_file_key_value_and_fix(load):
         ("activation_checkpoint.selective_ac_option = 'ops'", 'expected "op" or a number'),
         ("data.prompt = 'q'", "data.response: data.prompt needs it"),
         ("data.response = 'a'", "data.prompt: data.response needs it"),
-        ("data = { text = 't', system = 's' }", "a document (text) or an exchange"),
+        ("data = { text = 't', system = 's' }", "leave out prompt, response and system"),
         ("data.date = '1/2/2025'", "YYYY-MM-DD"),
         ("[data.mix]\ndataset = 'a'", "[[data.mix]]"),
         ("[[data.mix]]\nweight = 2", "data.mix.0.dataset: each set"),

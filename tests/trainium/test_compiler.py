@@ -9,7 +9,7 @@ import pytest
 
 from tests.tiny import tiny_job
 from titanlite.errors import RunError
-from titanlite.trainium.compiler import CompileLog, explained
+from titanlite.trainium.compiler import CompileLog, short_compiler_errors
 from titanlite.trainium.precompile import precompile
 
 XLA_ERROR = "Bad StatusOr access: INTERNAL: RunNeuronCCImpl: error condition error != 0" + "\n" * 99
@@ -42,7 +42,7 @@ def test_a_failure_ends_in_its_likely_fix_and_its_log(tmp_path, monkeypatch, log
         path.parent.mkdir(parents=True)
     old.write_text("No space left")
     os.utime(old, (0, 0))
-    with pytest.raises(RunError, match=advice) as raised, explained():
+    with pytest.raises(RunError, match=advice) as raised, short_compiler_errors():
         new.write_text(logged)
         raise RuntimeError(XLA_ERROR)
     assert str(raised.value).splitlines()[1:] == [f"Log: {new}"]
@@ -50,15 +50,15 @@ def test_a_failure_ends_in_its_likely_fix_and_its_log(tmp_path, monkeypatch, log
 
 def test_a_failure_that_left_no_log_gets_one(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(RunError) as raised, explained():
+    with pytest.raises(RunError) as raised, short_compiler_errors():
         raise RuntimeError(XLA_ERROR)
     assert Path(str(raised.value).partition("Log: ")[2]).read_text() == XLA_ERROR
 
 
 def test_other_errors_keep_their_kind():
-    with pytest.raises(MemoryError), explained():
+    with pytest.raises(MemoryError), short_compiler_errors():
         raise RuntimeError("RESOURCE_EXHAUSTED: AllocBuffer: error condition NRT_RESOURCE == rt")
-    with pytest.raises(RuntimeError, match="inefficient"), explained():
+    with pytest.raises(RuntimeError, match="inefficient"), short_compiler_errors():
         raise RuntimeError("an inefficient operator")
 
 

@@ -40,7 +40,7 @@ def test_nothing_is_written_by_default(tmp_path):
 def test_a_trace_that_cannot_be_written_does_not_end_the_run(tmp_path, capsys):
     (tmp_path / "profile_traces").write_text("a file where the folder should be")
     take_steps(Profiling(enable_profiling=True, profile_freq=4), tmp_path, 0, 5)
-    assert "training goes on" in capsys.readouterr().err
+    assert "training continues" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

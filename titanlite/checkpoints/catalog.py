@@ -1,4 +1,4 @@
-"""Which checkpoints a folder holds, and what each says of itself. Needs no torch."""
+"""Finding a folder's checkpoints and reading their manifests, without importing torch."""
 
 import json
 import math
@@ -22,7 +22,7 @@ INDEX = ".metadata"
 
 @dataclass(frozen=True)
 class Saved:
-    """A whole checkpoint. Every field but `path` is a key of its manifest."""
+    """A complete checkpoint. Every field but `path` is a key of its manifest."""
 
     path: Path
     step: int
@@ -55,7 +55,7 @@ def folder_of(job: Job) -> Path:
 
 
 def steps_in(folder: Path) -> dict[int, Path]:
-    """The checkpoints' folders by step, oldest first, whole or not."""
+    """The `step-N` folders by step, oldest first. Their content is not checked."""
     names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
 
@@ -131,17 +131,18 @@ def _under_its_own_name(saved: Saved) -> Saved:
 
 
 def damaged(path: Path, fault: str) -> JobError:
+    """The error for a damaged checkpoint, with advice on how to continue."""
     if not path.exists():
         return JobError(
-            f"{path} was removed while it was being read, as a live run does. Try again."
+            f"{path} was deleted while it was being read, probably by a live run. Try again."
         )
     others = [other.name for other in steps_in(path.parent).values() if other != path]
-    way_on = (
+    advice = (
         f"move it out of {path.parent} to use {others[-1]}"
         if others
         else "set job.restart to train from step 0"
     )
-    return JobError(f"The checkpoint {path} is damaged: {fault}. Restore it, or {way_on}.")
+    return JobError(f"The checkpoint {path} is damaged: {fault}. Restore it, or {advice}.")
 
 
 def _read_manifest(path: Path) -> Saved:

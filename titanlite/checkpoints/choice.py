@@ -31,7 +31,10 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_checkpoint(inputs: "Inputs", step: Step) -> catalog.Saved | None:
-    """None before the first checkpoint. One that another model saved is an error."""
+    """The checkpoint for `--step`, or None if nothing has been trained yet.
+
+    A checkpoint of another model is an error.
+    """
     folder = RunFolder(inputs.job)
     saved = catalog.find(folder.checkpoints, step)
     if saved is None:
@@ -73,7 +76,7 @@ def _refuse_if_best_was_not_kept(folder: RunFolder, best_kept: catalog.Saved) ->
 
 
 def initial_checkpoint(inputs: "Inputs", path: str) -> catalog.Saved:
-    """The checkpoint that a new run starts from. One that another model saved is an error."""
+    """The checkpoint that a new run starts from. It must be of the job's model."""
     if not Path(path, catalog.MANIFEST).is_file():
         raise JobError(
             f"checkpoint.initial_load_path: {path} holds no checkpoint of titanlite's. Name a "
@@ -82,7 +85,7 @@ def initial_checkpoint(inputs: "Inputs", path: str) -> catalog.Saved:
     saved = catalog.Saved.at(path)
     ignored = [f"model.config.{field}" for field in MAY_CHANGE]
     if not inputs.job.lora.enabled:
-        ignored.append("base")  # Every weight of it is replaced.
+        ignored.append("base")  # The checkpoint replaces every weight of the base.
     if lines := _model_differences(inputs, saved, ignored):
         raise JobError(
             f"checkpoint.initial_load_path: {path} was not trained on this job's model:\n{lines}"
@@ -98,15 +101,15 @@ def _model_differences(inputs: "Inputs", saved: catalog.Saved, ignored: Sequence
     job = inputs.job
     counted: tuple[str, ...] = ("model.config.", "lora.rank", "lora.alpha", "lora.targets")
     if job.lora.enabled and not job.model.pretrained:
-        counted += ("debug.seed",)  # The frozen base is drawn from it.
+        counted += ("debug.seed",)  # The frozen base's random weights come from the seed.
     keys = identity(job, inputs.architecture)
     keys = {k: v for k, v in keys.items() if k.startswith(counted) and k not in ignored}
-    # The base is read only where it may have changed: the checkpoint may be all that is needed.
+    # Hashing the base may need a download, so do it only if the base may have changed.
     old = saved.progress["job"]["model"]
     renamed = (job.model.pretrained, job.model.revision) != (old["pretrained"], old["revision"])
     if "base" not in ignored and (renamed or (job.lora.enabled and not inputs.source.revision)):
         keys["base"] = base_fingerprint(inputs.source)
-    # Data that was already token ids had no tokenizer, and may be given one now.
+    # A run on token ids had no tokenizer, so any tokenizer may be named for it now.
     retokenized = job.model.hf_assets_path != old["hf_assets_path"]
     retokenized |= job.model.add_tokens != old.get("add_tokens", [])
     if retokenized and inputs.tokenizer and saved.progress["identity"].get("tokenizer"):

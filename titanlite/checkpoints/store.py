@@ -1,4 +1,4 @@
-"""Saving a run's state while it goes on, and loading it under any layout."""
+"""Saving checkpoints during training, and loading them under any parallel layout."""
 
 import json
 import logging
@@ -68,24 +68,24 @@ class Checkpoints:
     ) -> None:
         """Write `step-N`. In the background, this returns once the state is in host memory.
 
-        No training follows the `last` save, so it is written at once, without that copy.
+        No training follows the `last` save, so it is written directly, without a host copy.
         """
         self.wait()
         if self.is_best(validation_loss):
             self._lowest_loss = validation_loss
         if self._writes.keys() != state.keys():
-            self._writes = self._share_out(state)
+            self._writes = self._assign_writers(state)
         mine = {key: shard for key, shard in state.items() if self._writes[key]}
-        facts = {
+        manifest = {
             "step": step,
             "validation_loss": validation_loss,
             "has_optimizer": any(key.startswith("optimizer.") for key in state),
-            "progress": json.loads(json.dumps(progress, default=str)),  # The loop's moves on.
+            "progress": json.loads(json.dumps(progress, default=str)),  # A deep copy.
         }
         if last or self._settings.async_mode == "disabled":
-            self._write(mine, facts)
+            self._write(mine, manifest)
         else:
-            self._pending = self._thread.submit(self._write, self._copy_to_host(mine), facts)
+            self._pending = self._thread.submit(self._write, self._copy_to_host(mine), manifest)
 
     def check(self) -> None:
         """Raise RunError if a background save has failed."""
@@ -93,19 +93,22 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        """Return when the last save is whole on disk."""
+        """Return when the latest save is complete on disk."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
-    def _share_out(self, state: dict[str, Shard]) -> dict[str, bool]:
-        """Whether this rank writes each key: of a box's holders, the one with least to write."""
+    def _assign_writers(self, state: dict[str, Shard]) -> dict[str, bool]:
+        """Whether this rank writes each key.
+
+        Where several ranks hold the same shard, the one with the least to write so far writes it.
+        """
         boxes = [(key, shard.offset, shard.local.numel()) for key, shard in state.items()]
         holders: dict[tuple[str, tuple[int, ...], int], list[int]] = {}
-        for rank, held in enumerate(everyones := gather(boxes, self._group)):
+        for rank, held in enumerate(by_rank := gather(boxes, self._group)):
             for key, offset, size in held:
                 holders.setdefault((key, tuple(offset), size), []).append(rank)
-        loads = [0] * len(everyones)
+        loads = [0] * len(by_rank)
         writes = dict.fromkeys(state, False)
         for (key, _, size), ranks in holders.items():
             writer = min(ranks, key=loads.__getitem__)
@@ -125,32 +128,33 @@ class Checkpoints:
             self._buffers[key].copy_(local)
         return {key: shard.holding(self._buffers[key]) for key, shard in shards.items()}
 
-    def _write(self, shards: dict[str, Shard], facts: dict[str, Any]) -> None:
-        path = self._folder / f"step-{facts['step']}"
+    def _write(self, shards: dict[str, Shard], manifest: dict[str, Any]) -> None:
+        path = self._folder / f"step-{manifest['step']}"
         draft = files.draft_of(path)
         chunks, fault = [], None
         try:
             draft.mkdir(parents=True, exist_ok=True)
             chunks = tensors.write_shards(draft / f"__{self._rank}_0.distcp", shards)
-        except Exception as error:  # Whatever it is, the other ranks must hear of it.
+        except Exception as error:  # The other ranks must be told of any failure.
             fault = _reason(error)
         self._raise_together(path, fault)
-        everyones = gather(chunks, self._group, to_leader=True)
+        by_rank = gather(chunks, self._group, to_leader=True)
         try:
             if self._rank == 0:
-                self._commit(path, [tensors.Chunk(*fields) for fields in chain(*everyones)], facts)
+                self._commit(path, [tensors.Chunk(*fields) for fields in chain(*by_rank)], manifest)
         except Exception as error:
             fault = _reason(error)
         self._raise_together(path, fault)
 
-    def _commit(self, path: Path, chunks: list[tensors.Chunk], facts: dict[str, Any]) -> None:
+    def _commit(self, path: Path, chunks: list[tensors.Chunk], manifest: dict[str, Any]) -> None:
+        """On rank 0: write the index and manifest, publish the draft, and delete old saves."""
         draft = files.draft_of(path)
         sizes = {chunk.file: chunk.start + chunk.length for chunk in chunks}
         if unseen := [name for name in sizes if not (draft / name).exists()]:
             raise OSError(f"rank 0 does not see {unseen[0]}; all nodes must share the folder")
         checksum = tensors.write_index(draft, chunks)
         sizes[catalog.INDEX] = (draft / catalog.INDEX).stat().st_size
-        Saved(path, file_sizes=sizes, index_crc32=checksum, **facts).write_manifest(draft)
+        Saved(path, file_sizes=sizes, index_crc32=checksum, **manifest).write_manifest(draft)
         files.publish(path)
         log.info("Saved %s", path)
         if keep := self._settings.keep_latest_k:
@@ -161,11 +165,12 @@ class Checkpoints:
                     files.remove(old.path)
 
     def _raise_together(self, path: Path, fault: str | None) -> None:
+        """If any rank has a fault, delete the draft and raise on every rank."""
         if fault := next(filter(None, gather(fault, self._group)), None):
             shutil.rmtree(files.draft_of(path), ignore_errors=True)
             raise RunError(
-                f"Could not save {path}: {fault}. Earlier checkpoints are whole: put that right, "
-                "and run the same command to go on from the latest."
+                f"Could not save {path}: {fault}. Earlier checkpoints are intact. Fix that, and "
+                "run the same command again to resume from the latest."
             )
 
 

@@ -1,7 +1,7 @@
 """The tensor files of PyTorch's distributed checkpoint format.
 
 `torch.distributed.checkpoint.load` opens what is written here. We do not read through it: it
-unpickles the index, which can run code, and it takes corrupted bytes for weights.
+unpickles the index, which can run code, and it does not notice corrupted weights.
 """
 
 import io
@@ -22,7 +22,8 @@ from titanlite.checkpoints.catalog import INDEX, Saved, damaged
 from titanlite.errors import JobError
 from titanlite.parallel.shard import Shard
 
-# A chunk is read whole. Small ones bound the memory, and what a rank reads beyond its own part.
+# A chunk is always read whole, so its size limits both the memory used and the bytes that a rank
+# reads beyond its own shard.
 CHUNK_BYTES = 32 * 2**20
 
 _CHECKSUMS = "titanlite.crc32"  # A key of the index's `planner_data`. Release 0.1.0 wrote none.
@@ -73,7 +74,7 @@ def _pieces(shard: Shard) -> Iterable[tuple[tuple[int, ...], torch.Tensor]]:
         return
     rows = max(1, CHUNK_BYTES // local[0].nbytes)
     for number, piece in enumerate(local.split(rows)):
-        # Of a view, torch.save would write the whole storage.
+        # torch.save writes a view's whole storage.
         if piece.untyped_storage().nbytes() != piece.nbytes:
             piece = piece.clone()
         yield (shard.offset[0] + number * rows, *shard.offset[1:]), piece
@@ -133,7 +134,7 @@ class Reader:
                 f"{list(shard.shape)}, {found} there. Use the [model], [lora] and [optimizer] "
                 "settings of the run that saved it."
             )
-        # A device gets one copy of the whole shard: on XLA, each slice would be compiled.
+        # Assemble the shard on the host and copy it once. XLA would compile each slice's copy.
         local = shard.local.detach()
         host = local if local.is_cpu else torch.empty(local.shape, dtype=local.dtype)
         for box in self._tensors[key].chunks:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(job: Job, args: argparse.Namespace) -> int:
     if not job.validation.has_data:
         raise JobError(
-            "The job has nothing to score. Name validation.dataset, validation.split or "
+            "The job has no validation data. Set validation.dataset, validation.split or "
             "validation.holdout."
         )
     job = job.updated(validation={"enable": True}, job={"restart": False})
@@ -58,7 +58,7 @@ def _score(job: Job, args: argparse.Namespace) -> None:
 
 @contextmanager
 def _quiet_stdout() -> Iterator[None]:
-    """Gloo, NCCL and Neuron's compiler print there from C, and the result must stand alone."""
+    """Send stdout to stderr. Gloo, NCCL and Neuron's compiler would print among the results."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -72,7 +72,7 @@ def _copy(name: Path) -> None:
 
 
 def editor_schema() -> dict[str, Any]:
-    """The job's JSON Schema, and what the loader takes besides."""
+    """The job's JSON Schema, extended with the keys and values that only the loader handles."""
     schema = Job.model_json_schema()
     schema["properties"] |= {
         "extends": {"type": "string", "description": "A job file whose values are the defaults."},

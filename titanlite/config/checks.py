@@ -1,6 +1,6 @@
-"""What the schema's types cannot say: keys that conflict, are missing or would have no effect.
+"""Checks that the schema's types cannot make: keys that conflict, are missing or have no effect.
 
-Each check gives a dotted key and a sentence about it. The job is as the user wrote it.
+Each check yields a dotted key and a sentence about it. They see the job before defaults are filled.
 """
 
 import datetime
@@ -25,6 +25,7 @@ NOT_BUILT = (
 
 
 def is_path(name: str) -> bool:
+    """Whether this key's value may be a path."""
     ends = ("_path", "folder", ".dataset", ".pretrained", ".flavor", ".adapter", ".chat_template")
     return name.endswith(ends)
 
@@ -37,6 +38,7 @@ def input_paths(job: Job) -> Findings:
 
 
 def faults(job: Job) -> Findings:
+    """What stops the job."""
     model, training, validation = job.model, job.training, job.validation
     if model.pretrained and (model.name or model.flavor):
         yield "model.pretrained", "model.name and model.flavor ask for random weights. Keep one."
@@ -102,11 +104,17 @@ def faults(job: Job) -> Findings:
 
 def _format_faults(data: DataFormat, section: str) -> Findings:
     if data.text is not None and (data.prompt, data.response, data.system) != (None, None, None):
-        yield f"{section}.text", "a row is a document (text) or an exchange (prompt, response)."
+        yield (
+            f"{section}.text",
+            "it makes each row a document, so leave out prompt, response and system.",
+        )
     elif data.prompt is not None and data.response is None:
         yield f"{section}.response", f"{section}.prompt needs it: a template for the answer."
     elif data.response is not None and data.prompt is None:
-        yield f"{section}.prompt", f"{section}.response needs it: a template for the user's turn."
+        yield (
+            f"{section}.prompt",
+            f"{section}.response needs it: a template for the user's message.",
+        )
     if data.date is not None:
         try:
             datetime.date.fromisoformat(data.date)
@@ -128,13 +136,15 @@ def _path_faults(job: Job) -> Findings:
 
 
 def notices(job: Job) -> Findings:
+    """Settings that have no effect, but cannot change the result either."""
+
     def changed(*names: str) -> list[str]:
         return [name for name in names if attrgetter(name)(job) != KEYS[name].default]
 
     for name in changed(*NOT_BUILT):
         if job.model.converters or not name.startswith("quantize"):
-            yield name, "this speed-up is not built; the results are the same without it."
-    # These features are off by omission, which may be an oversight.
+            yield name, "this speed-up is not implemented; the results are the same without it."
+    # The user has not switched these features off, and may have forgotten to switch them on.
     if job.validation.enable is None and not job.validation.has_data:
         for name in changed("validation.freq", "validation.steps"):
             yield name, "no effect without validation.dataset, .split or .holdout."

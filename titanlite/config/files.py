@@ -24,12 +24,12 @@ class Layer:
 
 
 def read_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
-    """The file's layer, after those of the files that it extends."""
+    """The layers of the files that this one extends, outermost first, and then its own."""
     if len(extended_by) > MOST_LEVELS:
         raise JobError(f"{extended_by[0]}: `extends` leads through more than {MOST_LEVELS} files.")
     if os.path.realpath(path) in map(os.path.realpath, extended_by):
         circle = " extends ".join(map(str, (*extended_by, path)))
-        raise JobError(f"{circle}: that is a circle. Remove one `extends`.")
+        raise JobError(f"{circle}: these files extend each other. Remove one `extends`.")
     text = _read_text(path, f", which {extended_by[-1]} extends" if extended_by else "")
     document = _parse(path, text)
     parent = document.pop("extends", None)
@@ -59,10 +59,11 @@ def layer_from(document: dict[str, Any], origin: str) -> Layer:
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as dotted keys. Each entry of a table like `model.config` is one value."""
     for key, value in table.items():
         name = prefix + key
         if name == MIX and isinstance(value, list) and all(isinstance(v, dict) for v in value):
-            yield name, None  # A mix replaces an inherited one whole.
+            yield name, None  # A mix replaces an inherited mix instead of merging with it.
             for index, part in enumerate(value):
                 yield from ((f"{name}.{index}.{k}", v) for k, v in part.items())
         elif not isinstance(value, dict):

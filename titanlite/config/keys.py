@@ -14,7 +14,7 @@ MIX = "data.mix"
 NEAR = 0.8  # The share of their letters that two names must have in common, by difflib's measure.
 WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
-# What other trainers call our keys, where spelling alone would not lead there.
+# Other trainers' names for our keys, where the spelling is too different to find a match.
 ALIASES = {
     "batch_size": "training.global_batch_size",
     "gradient_accumulation_steps": "training.global_batch_size",
@@ -34,7 +34,7 @@ ALIASES = {
 @dataclass(frozen=True)
 class Key:
     type: Any
-    """Without `None` and bounds. `Any` for an entry of a free table, such as `[model.config]`."""
+    """The type without `None` and bounds, or `Any` in a free-form table such as `model.config`."""
     default: Any = None
     description: str = ""
 
@@ -44,6 +44,7 @@ class Key:
 
     @property
     def takes(self) -> str:
+        """The type in words, for messages."""
         if self.kind is Literal:
             return " or ".join(map(shown, get_args(self.type)))
         if self.kind is list:
@@ -74,7 +75,7 @@ _FREE_TABLES = tuple(f"{name}." for name, key in KEYS.items() if key.kind is dic
 
 
 def find_key(name: str) -> Key | None:
-    """`data.mix.0.weight` is a key of the mix's first set."""
+    """The key of this name, if any. A mix's sets are numbered, as in `data.mix.0.weight`."""
     if part := re.fullmatch(r"data\.mix\.[0-9]{1,9}\.(\w+)", name):
         return MIX_KEYS.get(part[1])
     return Key(Any) if name.startswith(_FREE_TABLES) else KEYS.get(name)
@@ -109,5 +110,5 @@ def nearest_key(name: str) -> str | None:
 
 
 def shown(value: Any) -> str:
-    """A value much as a job file spells it."""
+    """A value, spelled about as it would be in a job file."""
     return json.dumps(value, ensure_ascii=False, default=str)

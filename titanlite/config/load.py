@@ -26,7 +26,8 @@ MINUS_ONE_IS_DEFAULT = (SHARD_DEGREE, "training.global_batch_size", "validation.
 
 VALIDATION_SET = [f"validation.{key}" for key in ("dataset", "dataset_path", "subset", "revision")]
 
-# A new value of the key on the left leaves no meaning to inherited ones on the right.
+# When a file or an override changes the key on the left, the inherited keys on the right no longer
+# apply, and are dropped. For example, a new data set does not keep the old one's revision.
 DISPLACES = {
     "model.pretrained": ["model.name", "model.flavor", "model.revision"],
     "model.name": ["model.pretrained", "model.revision"],
@@ -42,13 +43,13 @@ DISPLACES = {
 
 
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
-    """The job in a file, with every default that depends on neither data nor hardware."""
+    """Load a job file. Defaults that depend on the data or the hardware are filled in later."""
     path = Path(path).expanduser()
     return _build([*read_layers(path), read_overrides(overrides)], str(path), path.stem)
 
 
 def job_from(document: dict[str, Any]) -> Job:
-    """As `load_job`, for a job file's content."""
+    """As `load_job`, from a job file's parsed content."""
     return _build([layer_from(document, "job")], "job", "job")
 
 
@@ -112,6 +113,7 @@ def _last_values(settings: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _displaced(new: dict[str, Any], inherited: dict[str, Any]) -> list[str]:
+    """The inherited keys that no longer apply once the `new` settings are made."""
     changed = {
         name: value if isinstance(value, str) else ""
         for name, value in new.items()
@@ -130,8 +132,8 @@ def _displaced(new: dict[str, Any], inherited: dict[str, Any]) -> list[str]:
 
 
 def _validate(settings: dict[str, Any], faults: dict[str, str]) -> Job:
-    """Adds to `faults`, and returns the job without those keys so that checking can go on."""
-    sound = {}
+    """Add invalid keys to `faults`, and return the job without them, for the later checks."""
+    valid = {}
     for name, value in settings.items():
         if not (key := find_key(name)):
             continue
@@ -140,14 +142,14 @@ def _validate(settings: dict[str, Any], faults: dict[str, str]) -> Job:
         elif name.count(".") > MOST_LEVELS:
             faults[name] = f"a key has at most {MOST_LEVELS} parts."
         else:
-            sound[name] = _tidied(name, value, key)
+            valid[name] = _normalized(name, value, key)
     while True:
         try:
-            return Job.model_validate(_nested(sound), strict=True)
+            return Job.model_validate(_nested(valid), strict=True)
         except ValidationError as error:
-            found = dict(_explained(error, sound))
+            found = dict(_schema_faults(error, valid))
             faults |= found | faults
-            _drop(sound, {name if name in sound else MIX for name in found})
+            _drop(valid, {name if name in valid else MIX for name in found})
 
 
 def _unknown(name: str) -> str:
@@ -163,8 +165,8 @@ def _unknown(name: str) -> str:
     return "no such key. `titanlite --help-keys` lists them all."
 
 
-def _tidied(name: str, value: Any, key: Key) -> Any:
-    """Accepts the other spellings of a value that can mean only one thing."""
+def _normalized(name: str, value: Any, key: Key) -> Any:
+    """Accept other spellings of a value, such as 1e3 for 1000, where they are unambiguous."""
     if name in MINUS_ONE_IS_DEFAULT and value == -1:
         return None
     if name.startswith("model.config.") and value in ("null", "None"):
@@ -181,6 +183,7 @@ def _tidied(name: str, value: Any, key: Key) -> Any:
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys back into nested tables, and `data.mix.N` into a list."""
     document: dict[str, Any] = {}
     for name, value in settings.items():
         *sections, last = name.split(".")
@@ -196,7 +199,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def _explained(error: ValidationError, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _schema_faults(error: ValidationError, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for fault in error.errors():
         place = ".".join(map(str, fault["loc"]))
         name = next((name for name in _with_sections(place) if name in settings), place)

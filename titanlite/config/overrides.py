@@ -17,7 +17,7 @@ SWITCH_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separates overrides, each joined with its value into one word, from other arguments."""
+    """Separate the overrides, each as one `--key=value` word, from the other arguments."""
     overrides, others, waiting = [], [], list(arguments)
     while waiting:
         word = waiting.pop(0)
@@ -64,7 +64,7 @@ def read_overrides(arguments: Sequence[str]) -> Layer:
             new = {name: not negated}
         else:
             raise JobError(f"--{option} needs a value: {key.takes if key else 'a key'}.")
-        # Later words win, so a repeated key moves to the end.
+        # Settings apply in order, so a repeated key moves to the end.
         for repeated in new:
             settings.pop(repeated, None)
         settings |= new
@@ -85,7 +85,7 @@ def _is_switch(name: str) -> bool:
 
 
 def _parse(text: str, key: Key) -> Any:
-    """Text that is not of the key's type is returned as it is, for the schema to report."""
+    """Convert text to the key's type. If that fails, return it for the schema to report."""
     word = text.strip().lower()
     if key.kind is bool:
         return SWITCH_WORDS.get(word, text)

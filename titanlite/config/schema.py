@@ -40,7 +40,8 @@ class General(Section):
     restart: bool = False
     """Move the folder's old run aside, to `<folder>.N`, and start at step 0."""
     device: Literal["auto", "cpu", "cuda", "neuron", "xla"] = "auto"
-    """`cuda` includes ROCm. `auto` stops rather than pass over an accelerator it cannot use."""
+    """`cuda` includes ROCm. If `auto` finds an accelerator that it cannot use, it stops instead of
+    training on the CPU."""
     memory_gib: PositiveFloat | None = None
     """Use no more memory than this on each device."""
 
@@ -62,7 +63,7 @@ class Model(Section):
     """The tokenizer: a Hub id, a folder, a `tokenizer.json`, tiktoken or SentencePiece file, or
     `bytes`. Default: the pretrained model's; `bytes` for `debugmodel`."""
     add_tokens: list[str] = []
-    """New special tokens. The embedding and the head grow to hold them, and their rows are
+    """New special tokens. The embedding and the head grow to hold them, and their weights are
     trained, under LoRA too."""
     converters: list[Literal["float8", "quantize.linear.float8"]] = []
     """`["float8"]` turns on float8 matmuls in the blocks."""
@@ -74,18 +75,20 @@ class Training(Section):
     dataset: str | None = None
     """`python_docs`, `c4`, `c4_validation`, `c4_test`, a Hub id, or a file, folder or glob."""
     dataset_path: str | None = None
-    """Where a named set's files are."""
+    """A local folder that holds the files of a built-in set, such as `c4`."""
     seq_len: Annotated[int, Field(ge=2, le=2**24)] = 2048
-    """Tokens in a packed row."""
+    """Tokens in a sequence. Examples are packed into sequences of this length."""
     steps: Steps | None = None
-    """Optimizer steps. Without `epochs`, the data repeats. A stream needs it."""
+    """The number of optimizer steps. Without `epochs`, the data repeats until then. It is required
+    for streamed data."""
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
-    """Passes over the data; one if `steps` is left out too. The first limit reached ends a run."""
+    """Passes over the data. Default: one, unless `steps` is set. With both, the run ends at
+    whichever comes first."""
     global_batch_size: Count | None = None
-    """Rows in a step. Default: `local_batch_size` times the data-parallel degree if that is
-    given; else about 64,000 tokens, less where the run would have under 100 steps."""
+    """Sequences in a step. Default: if `local_batch_size` is set, that times the data-parallel
+    degree. Otherwise about 64,000 tokens, or fewer if the run would have under 100 steps."""
     local_batch_size: Count | None = None
-    """Rows in one forward pass on one rank. Default: the fastest that fits."""
+    """Sequences in one forward pass on one rank. Default: the fastest that fits."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
     mixed_precision_param: Literal["bfloat16", "float32"] | None = None
@@ -96,15 +99,15 @@ class DataFormat(Section):
     """How one set is read and turned into examples."""
 
     text: str | None = None
-    """A Jinja template over a row's columns: a document, with every token trained."""
+    """A Jinja template that makes a document from a row's columns. Every token is trained."""
     prompt: str | None = None
-    """A Jinja template for the user's turn."""
+    """A Jinja template for the user's message."""
     response: str | None = None
     """A Jinja template for the answer, which is what is trained."""
     system: str | None = None
     """A Jinja template for the system message."""
     chat: bool | None = None
-    """Wrap an exchange in the chat template. Default: when the tokenizer has one."""
+    """Put the prompt and response through the chat template. Default: if the tokenizer has one."""
     chat_template: str | None = None
     """Another chat template: a file or a Hub id."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -124,7 +127,8 @@ class DataFormat(Section):
     revision: str | None = None
     """The branch, tag or commit of a Hub set."""
     streaming: bool | None = None
-    """Read as the run goes. Default: only for `c4` and `c4_validation`."""
+    """Read and tokenize during training, instead of caching first. Default: only for `c4` and
+    `c4_validation`."""
     shuffle: bool = True
     """Train in a new random order each epoch."""
 
@@ -141,7 +145,7 @@ class MixPart(DataFormat):
 
 
 class Data(DataFormat):
-    """How rows become examples. With no template, a row's shape decides."""
+    """How rows become examples. With no template, the row's columns decide."""
 
     isolate_documents: bool = True
     """Packed examples do not attend to each other."""
@@ -153,7 +157,7 @@ class Lora(Section):
     """Low-rank adapters on a frozen model."""
 
     rank: Annotated[int, Field(gt=0, le=2**16)] | None = None
-    """A rank turns LoRA on."""
+    """The adapters' rank. Setting it turns LoRA on."""
     alpha: PositiveFloat | None = None
     """The adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     dropout: ShareBelowOne | None = None
@@ -165,7 +169,8 @@ class Lora(Section):
     """Tokens whose embeddings and head weights are trained beside the adapter. New tokens, and
     those in the data that the base model was never trained on, are added to the list."""
     adapter: str | None = None
-    """A PEFT folder to go on from. It supplies the keys above that are left out."""
+    """A PEFT adapter folder to continue training from. It supplies the keys above that are left
+    out."""
 
     @property
     def enabled(self) -> bool:
@@ -173,10 +178,10 @@ class Lora(Section):
 
 
 class Optimizer(Section):
-    """The update rule."""
+    """The optimizer and its learning rate."""
 
     name: Literal["AdamW", "Muon"] = "AdamW"
-    """`Muon` updates the blocks' matrices, at AdamW's learning rate, and AdamW the rest."""
+    """With `Muon`, it updates the blocks' matrices and AdamW updates the rest. Both use `lr`."""
     lr: NonNegativeFloat | None = None
     """The peak learning rate. Default: 3e-4 from scratch, 2e-5 to fine-tune, 2e-4 for LoRA."""
     weight_decay: NonNegativeFloat | None = None
@@ -205,14 +210,14 @@ class Schedule(Section):
 
 
 class Validation(Section):
-    """Held-out loss, with training's templates and `seq_len`."""
+    """The loss on held-out data, which is read with the same templates and `seq_len`."""
 
     enable: bool | None = None
-    """Default: on once a set, a split or a share is named."""
+    """Default: on if `dataset`, `split` or `holdout` is set."""
     dataset: str | None = None
-    """A set of its own, named as `training.dataset` is."""
+    """A separate validation set. It takes the same values as `training.dataset`."""
     dataset_path: str | None = None
-    """Where a named set's files are."""
+    """A local folder that holds the files of a built-in set, such as `c4`."""
     split: str | None = None
     """A split of `validation.dataset`, or else of the training set."""
     subset: str | None = None
@@ -232,14 +237,15 @@ class Validation(Section):
 
 
 class Parallelism(Section):
-    """The layout over devices. Degrees that are left out are the fastest that fit."""
+    """How the work is split over devices. Degrees that are left out are chosen for speed."""
 
     data_parallel_replicate_degree: Count | None = None
-    """Copies of the model."""
+    """The number of data-parallel replicas of the model."""
     data_parallel_shard_degree: Count | None = None
-    """Ranks that share one copy under FSDP2, or ZeRO-1 on `xla`. -1 takes the ranks left over."""
+    """Ranks that each replica is sharded over, with FSDP2, or with ZeRO-1 on `xla`. -1 takes all
+    remaining ranks."""
     tensor_parallel_degree: Count | None = None
-    """Ranks that share each matmul. Sequence parallelism is on whenever this is above 1."""
+    """Ranks that each matmul is split over. Sequence parallelism is on whenever this is above 1."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
     """`never` keeps gathered weights for the backward pass: more memory, less communication."""
     enable_async_tensor_parallel: bool = False
@@ -309,9 +315,9 @@ class Checkpoint(Section):
     """Saving, resuming and the final export."""
 
     enable: bool = True
-    """Off, no weights are written at all: no checkpoint and no export."""
+    """If this is off, no weights are written at all: no checkpoint and no export."""
     folder: str = "checkpoint"
-    """The checkpoints' folder, inside `job.dump_folder`."""
+    """The checkpoints' folder, relative to `job.dump_folder`. Two runs cannot share one."""
     interval: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
     keep_latest_k: NonNegativeInt = 2
@@ -319,7 +325,7 @@ class Checkpoint(Section):
     keep_best: bool = False
     """Also keep the checkpoint with the lowest validation loss."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
-    """Write in the background, from a copy in host memory."""
+    """The `async` modes copy the state to host memory, and write it in the background."""
     last_save_model_only: bool = False
     """Leave the optimizer out of the last checkpoint; the run cannot be extended then."""
     initial_load_path: str | None = None
@@ -329,7 +335,7 @@ class Checkpoint(Section):
 
 
 class Metrics(Section):
-    """Watching a run."""
+    """What is logged, and where."""
 
     log_freq: PositiveInt = 1
     """Steps between lines of `metrics.jsonl`."""
@@ -366,9 +372,9 @@ class Comm(Section):
     """How long a rank waits for the others."""
 
     init_timeout_seconds: Seconds = 1800
-    """The limit while ranks start, compile, save or wait for data."""
+    """The timeout while ranks start, compile, save or wait for data."""
     train_timeout_seconds: Seconds = 600
-    """The limit for a collective after the first step."""
+    """The timeout for a collective on the devices, after the first step."""
 
 
 class Debug(Section):

@@ -1,4 +1,4 @@
-"""The `job.toml` that a run leaves behind."""
+"""The `job.toml` in which a run records its settings."""
 
 import json
 import os
@@ -17,7 +17,10 @@ _WRITTEN_TO = "# While dump_folder is {}, it means the folder that holds this fi
 
 
 def job_toml(job: Job, hardware_choices: dict[str, Any]) -> str:
-    """Text that loads to the same job, with `hardware_choices` left open for the next machine."""
+    """TOML that loads to the same job.
+
+    `hardware_choices` become comments, so that another machine chooses them again.
+    """
     # With `restart` in it, running the file would move this very run aside.
     document = job.model_dump(exclude_none=True, exclude={"job": {"restart"}})
     document["model"]["config"] = {

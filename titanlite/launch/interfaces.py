@@ -1,4 +1,4 @@
-"""The network interface that the ranks talk on, where the libraries' own choice is wrong."""
+"""Choosing the ranks' network interface, where gloo's and NCCL's own choice is wrong."""
 
 import os
 import socket
@@ -9,12 +9,12 @@ ROUTES = Path("/proc/net/route")
 
 
 def is_loopback(address: str) -> bool:
-    """As written. A machine's own name may resolve to loopback there, and to more elsewhere."""
+    """Names are not resolved: a host's own name may be loopback to it, but not to other hosts."""
     return address in ("localhost", "::1") or address.startswith("127.")
 
 
 def interface_variables(one_machine: bool) -> dict[str, str]:
-    """What the user has set is kept."""
+    """The variables that choose the interface. Values that the user has set are kept."""
     chosen = {}
     if one_machine:  # Nothing needs to listen on the network.
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -32,7 +32,7 @@ def _host_name_is_reachable() -> bool:
 
 
 def _outward_interface() -> str | None:
-    """That of the default route, or else of the first."""
+    """The interface of the default route, or else of the first route."""
     lines = ROUTES.read_text().splitlines()[1:] if ROUTES.exists() else []
     routes = sorted((line.split() for line in lines), key=lambda route: route[1] != "00000000")
     return routes[0][0] if routes else None

@@ -1,4 +1,4 @@
-"""Which rank this process is, from what its launcher left in the environment."""
+"""Which rank this process is, according to its launcher's environment variables."""
 
 import os
 import sys
@@ -77,6 +77,7 @@ def requested_rank_count() -> int | None:
 
 
 def shown_ranks() -> set[int]:
+    """`$LOG_RANK`, the ranks whose messages are printed."""
     text = os.environ.get("LOG_RANK") or "0"
     try:
         return {int(rank) for rank in text.replace(",", " ").split()}
@@ -85,13 +86,14 @@ def shown_ranks() -> set[int]:
 
 
 def meeting_point(one_machine: bool) -> tuple[str, str]:
-    """Rank 0's address and port, which every rank works out alike without asking the others."""
-    # Each srun is its own step, but the ranks of one mpiexec may be in different ones.
+    """Rank 0's address and port. Every rank derives the same ones from its own environment."""
+    # Two sruns in one job need different ports, so the step's id is part of the key. It is left out
+    # under mpiexec, whose ranks may be in different steps.
     launch = ["PMIX_NAMESPACE", "PALS_APID", "PBS_JOBID", "SLURM_JOB_ID"]
     if not any(names[1] in os.environ for names in LAUNCHERS.values()):
         launch.append("SLURM_STEP_ID")
     key = " ".join(os.environ.get(name, "") for name in launch)
-    port = 20000 + zlib.crc32(key.encode()) % 10000  # below the ports that the kernel hands out
+    port = 20000 + zlib.crc32(key.encode()) % 10000  # Below the kernel's ephemeral ports.
     address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else _first_node())
     return address, os.environ.get("MASTER_PORT") or str(port)
 
@@ -106,12 +108,12 @@ def rank_variables(rank: Rank) -> dict[str, str]:
 
 
 def allowed_cores() -> int:
-    """Those that this process may run on."""
+    """The number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def thread_variables(rank: Rank) -> dict[str, str]:
-    """A rank's share of the cores. Ranks that each take them all run many times slower."""
+    """Give a rank its share of the cores. Ranks that each use all cores run many times slower."""
     if "OMP_NUM_THREADS" in os.environ:
         return {}
     cores, allowed = os.cpu_count() or 1, allowed_cores()
@@ -121,13 +123,15 @@ def thread_variables(rank: Rank) -> dict[str, str]:
 
 
 def _place() -> tuple[int, int, int, int] | None:
+    """The rank, local rank, world size and local world size, or None if this is not a rank."""
     env = os.environ
     for rank, local_rank, world, local_world in LAUNCHERS.values():
         if rank in env and local_rank in env:
             local_size = int(env.get(local_world) or _ranks_here(env.get(world, "1")))
             size = int(env.get(world) or local_size * len(_pbs_nodes()))
             return int(env[rank]), int(env[local_rank]), size, local_size
-    # A single task may start ranks of its own, and so may the shell of `srun --pty`.
+    # A lone srun task is not a rank, and nor is a command typed into `srun --pty bash`. Both may
+    # start ranks of their own.
     in_shell = "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid())
     if in_slurm_step() and not in_shell and (size := int(env.get("SLURM_NTASKS", 1))) > 1:
         return int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), size, _ranks_here(str(size))
@@ -135,7 +139,7 @@ def _place() -> tuple[int, int, int, int] | None:
 
 
 def _ranks_here(world: str) -> int:
-    """Where a wrapper, such as a container's hook, has set torchrun's variables but for this."""
+    """The local world size, where the launcher or a container's hook has not set it."""
     env = os.environ
     if "SLURM_GTIDS" in env and env.get("SLURM_NTASKS") == world:
         return env["SLURM_GTIDS"].count(",") + 1

@@ -18,14 +18,14 @@ STOPPED = os.EX_TEMPFAIL
 
 def _announce() -> None:
     text = "Stopping after this step." + " A second Ctrl-C stops at once." * os.isatty(2)
-    # From a thread, as the code that the signal interrupted may be in the middle of printing.
+    # Log from a thread, because the signal may have interrupted another message.
     threading.Thread(target=log.info, args=[text]).start()
 
 
 class StopRequest:
-    """While it is entered, the first stop signal sets `requested` and calls `on_request`.
+    """Inside this context manager, the first stop signal sets `requested` and calls `on_request`.
 
-    A second Ctrl-C exits at once. Schedulers repeat their signals, so no other one does.
+    A second Ctrl-C exits at once. Other signals never do, because schedulers repeat them.
     """
 
     def __init__(self, on_request: Callable[[], None] = _announce) -> None:
@@ -35,7 +35,7 @@ class StopRequest:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        if threading.current_thread() is threading.main_thread():  # Only it may set handlers.
             self._previous = {
                 number: signal.signal(number, self._handle) for number in STOP_SIGNALS
             }
@@ -52,8 +52,8 @@ class StopRequest:
         if number == signal.SIGINT:
             if self._interrupted:
                 if os.isatty(2):
-                    os.write(2, b"\x1b[?25h\n")  # show the cursor, which a bar hides
-                os._exit(1)  # an exception would wait for the save that is being written
+                    os.write(2, b"\x1b[?25h\n")  # Show the cursor, which a progress bar hides.
+                os._exit(1)  # Raising would wait for a save that is being written.
             self._interrupted = True
         if not self.requested:
             self.requested = True

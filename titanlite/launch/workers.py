@@ -30,10 +30,10 @@ from titanlite.launch.ranks import (
 from titanlite.launch.signals import STOPPED, StopRequest
 
 GRACE_SECONDS = 3
-"""How long the other ranks get, after one has failed, to close their files and say their error."""
+"""How long the other ranks get, after one has failed, to close their files and report errors."""
 
-# The leader of the ranks' process group. Its input ends when the launcher does, however it does,
-# and it then kills the ranks and all that they have started.
+# This shell leads the ranks' process group. Its stdin closes when the launcher exits, even after
+# kill -9. It then kills the ranks and every process that they have started.
 GUARD = 'trap "" HUP INT TERM USR1; read -r _; rm -rf "$0"; kill -s KILL 0'
 
 LOST_A_PEER = re.compile(
@@ -43,12 +43,12 @@ LOST_A_PEER = re.compile(
 
 
 def run_workers(command: list[str], count: int, variables: dict[str, str]) -> int:
-    """Runs `command` as `count` ranks. Returns 0 or 75, or raises the error that ended them."""
+    """Run `command` as `count` ranks. Return 0 or 75, or raise the error that ended them."""
     shown = shown_ranks()
     variables = {"MASTER_PORT": _free_port(), **os.environ, **variables}
     ranks: list[subprocess.Popen[bytes]] = []
 
-    def pass_on() -> None:
+    def forward_signal() -> None:
         for rank in ranks:
             rank.send_signal(signal.SIGTERM)
 
@@ -64,14 +64,14 @@ def run_workers(command: list[str], count: int, variables: dict[str, str]) -> in
                     stdin=subprocess.DEVNULL,
                     stdout=None if index in shown or index == 0 else hidden,
                     stderr=None if index in shown else hidden,
-                    # Out of the terminal's group, a rank hears of a Ctrl-C once: from us.
+                    # Outside the terminal's process group, a rank gets Ctrl-C only through us.
                     preexec_fn=lambda: os.setpgid(0, group),
                 )
             ranks.append(process)
-        with StopRequest(pass_on) as stop:
+        with StopRequest(forward_signal) as stop:
             _wait(ranks, folder)
         errors = _errors(ranks, folder)
-    for process in ranks:  # a killed rank holds its device and the run's folder until it is gone
+    for process in ranks:  # A killed rank holds its device and locks until it is reaped.
         process.wait()
     if stop.requested and any(rank.returncode == -signal.SIGTERM for rank in ranks):
         raise RunError("Stopped during start-up, with nothing to save.")
@@ -112,7 +112,7 @@ def _guarded_group() -> Iterator[tuple[int, Path]]:
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
-    """Until all have ended, or one has failed and the rest have had their time."""
+    """Wait until all ranks have exited, or until the grace period after a failure is over."""
     deadline = None
     while None in [rank.poll() for rank in ranks]:
         if deadline is None and _errors(ranks, folder):
@@ -123,15 +123,15 @@ def _wait(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
 
 
 def _errors(ranks: list[subprocess.Popen[bytes]], folder: Path) -> dict[int, tuple[int, str]]:
-    """The exit status and message of each rank that has failed. One may hang on its way out."""
+    """The exit status and message of each failed rank, even of one that hangs while exiting."""
     errors = {}
     for index, rank in enumerate(ranks):
         report, code = folder / f"error-{index}", rank.returncode
         if report.exists():
             errors[index] = tuple(json.loads(report.read_text()))
         elif code not in (None, 0, STOPPED):
-            last_words = (folder / f"output-{index}").read_text(errors="replace").splitlines()
-            errors[index] = (code, "\n".join([_describe(code), *last_words[-20:]]))
+            output = (folder / f"output-{index}").read_text(errors="replace").splitlines()
+            errors[index] = (code, "\n".join([_describe(code), *output[-20:]]))
     return errors
 
 
@@ -143,7 +143,7 @@ def _describe(code: int) -> str:
 
 
 def _one_error(errors: dict[int, tuple[int, str]], count: int) -> JobError:
-    """Each message once, without those that only say that the rank at fault has gone."""
+    """Combine the ranks' errors. Drop duplicates, and those that only report a lost connection."""
     causes = {rank: e for rank, e in errors.items() if not LOST_A_PEER.search(e[1])} or errors
     ranks_of = defaultdict(list)
     for rank, (_, message) in causes.items():
@@ -157,6 +157,6 @@ def _one_error(errors: dict[int, tuple[int, str]], count: int) -> JobError:
 
 
 def _free_port() -> str:
-    """For XLA, whose libraries meet at MASTER_PORT. Our own ranks meet in a file."""
+    """A MASTER_PORT for XLA's libraries. The ranks themselves meet through a file."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])

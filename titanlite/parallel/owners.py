@@ -1,4 +1,4 @@
-"""Applying a function to whole tensors that lie in shards, with the work shared among the ranks."""
+"""Applying a function that needs whole tensors, such as Muon's update, to sharded tensors."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,12 @@ from titanlite.parallel.shard import Shard
 
 
 class Owners:
-    """Tensors go in rounds, one to each rank. A round takes two collectives under any layout."""
+    """Gives each tensor an owner: the rank that gathers it and applies the function.
+
+    The tensors are handled in rounds, in which each rank owns one. With 4 ranks and 10 tensors
+    there are rounds of 4, 4 and 2. A round takes two all-to-alls under any layout: the shards go to
+    their owners, and the results come back.
+    """
 
     def __init__(self, shards: dict[str, Shard]) -> None:
         distributed = dist.is_initialized()
@@ -20,7 +25,7 @@ class Owners:
         self.boxes = _everyones_boxes(shards, ranks)
         by_size = sorted(shards, key=lambda name: math.prod(self.shapes[name]))
         self.rounds = [by_size[at : at + ranks] for at in range(0, len(by_size), ranks)]
-        # Of the ranks that hold the same box, one sends it: the owner itself, if it is one.
+        # If several ranks hold the same shard, only one sends it: the owner, if it is among them.
         self.senders = {
             name: set({str(self.boxes[r][name]): r for r in [*range(ranks), owner]}.values())
             for names in self.rounds
@@ -30,7 +35,7 @@ class Owners:
     def apply(
         self, function: Callable[[Tensor], Tensor], parts: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        """From this rank's parts of one round's tensors, to its parts of the results."""
+        """Overwrite this rank's shards of one round's tensors with its shards of the results."""
         if len(self.boxes) == 1:
             return {name: function(part) for name, part in parts.items()}
         like = next(iter(parts.values()))

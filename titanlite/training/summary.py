@@ -17,15 +17,16 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
     elif not job.model.pretrained:
         name += ", random weights"
     warmup = warmup_steps(schedule, training.steps or 0)
+    trained = "all" if count.trained == count.all else f"{count.trained:,} of them"
     lines = {
         "Job": job.job.description,
-        "Model": f"{name.strip()}: {count.all:,} parameters, {count.trained:,} trained",
+        "Model": f"{name.strip()}: {count.all:,} parameters, {trained} trained",
         "LoRA": _lora(job),
         **setup.corpus.summary(),
-        "Steps": f"{training.steps:,}, each {training.global_batch_size:,} x {training.seq_len:,}"
-        f" tokens, seed {job.debug.seed}"
+        "Steps": f"{training.steps:,}, each {training.global_batch_size:,} sequences of "
+        f"{training.seq_len:,} tokens, seed {job.debug.seed}"
         + (f"; validation every {job.validation.freq:,}" if job.validation.enable else ""),
-        "Optimizer": f"{optimizer.name}, rate {optimizer.lr:g}, weight decay "
+        "Optimizer": f"{optimizer.name}, learning rate {optimizer.lr:g}, weight decay "
         f"{optimizer.weight_decay:g}, {warmup:,} warm-up steps, "
         f"{schedule.decay_type} decay",
         "Devices": f"{hardware.count} x {hardware.name}, about {plan.memory_gib:.3g} GiB on each",
@@ -79,5 +80,5 @@ def _resuming(job: Job, saved: Saved) -> str:
     after = learning_rate(peak, job.lr_scheduler, steps, saved.step + 1)
     return (
         f"from step {saved.step:,}. The run had {old_steps:,} steps, so the schedule is "
-        f"recomputed: the rate goes from {before:.3g} to {after:.3g}"
+        f"recomputed: the learning rate goes from {before:.3g} to {after:.3g}"
     )

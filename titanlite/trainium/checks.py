@@ -1,4 +1,4 @@
-"""What is known to fail on Trainium is refused here, before a compilation of many minutes."""
+"""Refusing what is known to fail on Trainium, before a compilation that takes many minutes."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ COMPILE_ONLY = {"xla": "NEURON_EXTRACT_GRAPHS_ONLY", "neuron": "TORCH_NEURONX_CO
 
 
 def for_trainium(job: Job, hardware: Hardware) -> Job:
-    """The job as it will run. A setting that only tunes speed gives way, with a notice."""
+    """Check the job, and replace unsupported settings that only affect speed, with a notice."""
     if hardware.kind not in ("xla", "neuron"):
         return job
     if faults := _faults(job, hardware):
@@ -34,7 +34,7 @@ def _faults(job: Job, hardware: Hardware) -> list[str]:
             "To fill the compile cache, run `titanlite precompile` on its own."
         )
     if job.model.converters:
-        faults.append("model.converters asks for float8, which we lack on Trainium. Remove it.")
+        faults.append("model.converters asks for float8, which Trainium jobs lack. Remove it.")
     if on_xla and job.optimizer.name == "Muon":
         faults.append('optimizer.name = "Muon" does not run on the xla device. Use "AdamW".')
     if seq_len % degree:
@@ -54,7 +54,7 @@ def _faults(job: Job, hardware: Hardware) -> list[str]:
         )
     if on_xla and hardware.name.startswith("trn2") and (hardware.per_node, degree) == (64, 8):
         faults.append(
-            "neuronx-distributed cannot lay parallelism.tensor_parallel_degree = 8 over the 64 "
+            "neuronx-distributed cannot place parallelism.tensor_parallel_degree = 8 over the 64 "
             f"ranks of {hardware.name}. Use 4, 16 or 32."
         )
     return faults
@@ -69,7 +69,7 @@ def _for_xla(job: Job) -> Job:
         parallelism={"data_parallel_replicate_degree": 1, "data_parallel_shard_degree": shards}
     )
     if (recomputation.mode, recomputation.selective_ac_option) == ("selective", "op"):
-        log.warning("XLA cannot recompute by operator, so whole blocks are, as memory requires.")
+        log.warning("XLA cannot recompute single operators. Whole blocks are recomputed if needed.")
         job = job.updated(activation_checkpoint={"mode": None})
     if job.compile.enable:
         log.warning("compile.enable has no effect on xla, which compiles everything.")

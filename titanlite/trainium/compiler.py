@@ -15,21 +15,21 @@ from titanlite.errors import RunError
 
 log = logging.getLogger(__name__)
 
-WARM_UP = 2  # Runs of each kind of work, after which it has no graph left to compile.
+WARM_UP = 2  # After this many runs of one kind of work, all of its graphs should be compiled.
 QUIET_SECONDS = 60.0
 
 SMALLER = (
     "Use --training.local_batch_size 1 and --activation_checkpoint.mode full, then a larger "
     "parallelism.tensor_parallel_degree or a shorter training.seq_len."
 )
-# By the codes and words of neuronx-cc's messages. The first that matches is the likely cause.
+# Patterns in neuronx-cc's messages, with advice. The first that matches is the likely cause.
 CAUSES = {
     r"NCC_(EOOM00\d|EVRF009|EXSP001)": f"A graph needs more memory than a core has. {SMALLER}",
     r"NCC_(EBVF030|EVRF007|EXTP00\d)": f"A graph has too many instructions. {SMALLER}",
     r"F137|SIGKILL|forcibly killed": "The host ran out of memory. Add swap, or take a larger one.",
     r"No space left": "A disk is full. Make room, or set TITANLITE_CACHE and TMPDIR to another.",
-    r"cached failed neff": "That is cached. Add --retry_failed_compilation to NEURON_CC_FLAGS.",
-    r"": f"Check that all Neuron packages are of one release. A smaller graph may pass. {SMALLER}",
+    r"cached failed neff": "It is cached. Add --retry_failed_compilation to NEURON_CC_FLAGS.",
+    r"": f"Check that all Neuron packages are of one release. A smaller graph may work. {SMALLER}",
 }
 
 
@@ -48,7 +48,7 @@ class CompileLog:
         before, began, done = self.count(), time.monotonic(), threading.Event()
 
         def announce() -> None:
-            # The compiler blocks the thread that calls it, for minutes and without a word.
+            # The compiler blocks the thread that calls it, for minutes, and prints nothing.
             due = began
             while not done.wait(1):
                 if self.count() > before and time.monotonic() >= due:
@@ -69,8 +69,8 @@ class CompileLog:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Turn the pages that a failed compilation raises into a few lines."""
+def short_compiler_errors() -> Iterator[None]:
+    """Replace a failed compilation's very long error with a short one."""
     began = time.time()
     try:
         yield
@@ -95,7 +95,7 @@ def failure_logs(since: float) -> list[Path]:
 
 
 def failure(error: str, logs: list[Path]) -> RunError:
-    if not logs:  # All that there is to read is the error itself.
+    if not logs:  # Save the error itself, so that the user can read all of it.
         descriptor, name = tempfile.mkstemp(".log", "titanlite-compiler-")
         Path(name).write_text(error, encoding="utf-8")
         os.close(descriptor)

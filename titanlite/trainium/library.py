@@ -16,7 +16,7 @@ from titanlite.config.schema import Parallelism
 from titanlite.parallel.mesh import Mesh
 from titanlite.parallel.tensor import TensorParallel
 
-os.environ.setdefault("NXD_LOG_LEVEL", "error")  # It logs pages, and to standard output.
+os.environ.setdefault("NXD_LOG_LEVEL", "error")  # It logs a great deal, to standard output.
 # It imports Transformers if it can, for features that we do not use, and fails on version 5.
 _hidden = sys.modules.setdefault("transformers", None) is None  # type: ignore[arg-type]
 try:
@@ -36,7 +36,8 @@ class LibraryTensorParallel(TensorParallel):
         return mappings.reduce_scatter_to_sequence_parallel_region(x)
 
     def sum_copies(self, x: Tensor, copies: int) -> Tensor:
-        # The chips' links allow few kinds of group, so the whole TP group sums a row for each part.
+        # The chips' links allow few kinds of process group, so all-reduce over the whole TP group.
+        # Each set of ranks that holds the same weight uses its own row of the tensor.
         mine = torch.arange(self.degree // copies) == self.rank // copies
         row = mine[:, None].to(x.dtype).to(x.device)
         return (mappings.reduce_from_tensor_model_parallel_region(row * x) * row).sum(0)
@@ -49,9 +50,9 @@ class LibraryMesh(Mesh):
 
 
 def library_mesh(layout: Parallelism, cores_per_rank: int) -> Mesh:
-    """The library places the ranks: under some degrees, a TP group's are not neighbours."""
+    """The library assigns ranks to groups. For some degrees, a TP group is not consecutive."""
     degree = layout.tensor_parallel_degree or 1
-    parallel_state.destroy_model_parallel()  # Of an earlier job in this process.
+    parallel_state.destroy_model_parallel()  # An earlier job in this process may have set it up.
     parallel_state.initialize_model_parallel(degree, lnc_size=cores_per_rank)
     tp = LibraryTensorParallel(parallel_state.get_tensor_model_parallel_rank(), degree)
     shards = parallel_state.get_data_parallel_size()
@@ -69,7 +70,7 @@ def library_zero(weights: Sequence[Tensor]) -> Any:
 
 
 class Flash:
-    """The chip's fused causal attention over whole rows. It has no mask for examples."""
+    """The chip's fused causal attention over whole sequences. It cannot separate examples."""
 
     def __init__(self, seq_len: int, cores_per_rank: int) -> None:
         self.seq_len, self.cores = seq_len, cores_per_rank
@@ -77,7 +78,7 @@ class Flash:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads = q.shape[1]
         k, v = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in (k, v))
-        # In as [rows, heads, head size, tokens]; out as [rows, heads, tokens, head size].
+        # In as [batch, heads, head size, tokens]; out as [batch, heads, tokens, head size].
         q, k, v = (t.unflatten(0, (-1, self.seq_len)).permute(0, 2, 3, 1) for t in (q, k, v))
         out = nki_flash_attn_func(q, k, v, lnc=1 if heads % self.cores else self.cores)
         return out.transpose(1, 2).flatten(0, 1)

@@ -17,7 +17,7 @@ from titanlite.devices import Device, Reading
 from titanlite.kernels.attention import Attend, Masked, WholeRows, first_visible
 from titanlite.launch.ranks import Rank
 from titanlite.parallel.mesh import Mesh
-from titanlite.trainium.compiler import CompileLog, explained
+from titanlite.trainium.compiler import CompileLog, short_compiler_errors
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +35,16 @@ class NeuronDevice(Device):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with explained(), super().running():
+        with short_compiler_errors(), super().running():
             yield
             if slow := sorted(set(torch_neuronx.get_fallback_ops())):
                 log.warning("These operators ran on the host's CPU: %s.", ", ".join(slow))
 
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
-        """The limits are the Neuron runtime's own."""
+        """Does nothing: the Neuron runtime has its own timeouts."""
 
     def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        # Not by `whole_rows`, which follows the data: each choice would be a graph.
+        # Ignore `whole_rows`. It varies with the data, and each value would compile a graph.
         seq_len = self.job.training.seq_len
         if not self.job.data.isolate_documents and (window or seq_len) >= seq_len:
             return WholeRows(seq_len)
@@ -62,7 +62,7 @@ class NeuronDevice(Device):
 
 
 class _Recomputed(Masked):
-    """The fused attention takes no mask: without this, every band's scores would be kept."""
+    """Recomputes each band in the backward pass, because the fused attention takes no mask."""
 
     def band(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
         return checkpoint(Masked.band, self, q, k, v, first, use_reentrant=False)

@@ -1,4 +1,4 @@
-"""Compiling a job's graphs without running them, with each stack's own means."""
+"""Compiling a job's graphs without running them, using each stack's own tool."""
 
 import os
 import shutil

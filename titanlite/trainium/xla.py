@@ -1,7 +1,7 @@
 """`job.device = "xla"`: Trainium through torch-xla and neuronx-distributed.
 
 Operations are recorded, not run, until `flush` hands the graph to the compiler. A graph is
-compiled once if no shape, and no Python number that is 0 or 1, differs between its runs.
+compiled again whenever a shape changes, or a Python number changes to or from 0 or 1.
 """
 
 import logging
@@ -34,7 +34,7 @@ from titanlite.models.decoder import Block, Decoder
 from titanlite.parallel.engine import Engine
 from titanlite.parallel.mesh import Mesh
 from titanlite.trainium.checks import FLASH_MULTIPLE
-from titanlite.trainium.compiler import CompileLog, explained
+from titanlite.trainium.compiler import CompileLog, short_compiler_errors
 from titanlite.trainium.detect import cores_per_rank, find_trainium
 from titanlite.trainium.zero import ZeroOne
 
@@ -53,7 +53,7 @@ class XlaDevice(Device):
 
     def __init__(self, job: Job, rank: Rank) -> None:
         super().__init__(job, rank)
-        # What `init_method="xla://"` does, but for its store, which listens on every interface.
+        # `init_method="xla://"` would do this too, but its store listens on every interface.
         if rank.local_world_size > 1:
             pjrt.initialize_multiprocess(rank.local_rank, rank.local_world_size)
         else:
@@ -76,7 +76,7 @@ class XlaDevice(Device):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with explained(), super().running():
+        with short_compiler_errors(), super().running():
             yield
 
     def mesh(self, model: Architecture) -> Mesh:
@@ -109,7 +109,7 @@ class XlaDevice(Device):
         return ZeroOne(model, self.job, mesh, self.torch, library_zero)
 
     def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        # Not by `whole_rows`, which follows the data: each choice would be a graph.
+        # Ignore `whole_rows`. It varies with the data, and each value would compile a graph.
         seq_len = self.job.training.seq_len
         if self.flash and (window or seq_len) >= seq_len:
             from titanlite.trainium.library import Flash
@@ -119,7 +119,7 @@ class XlaDevice(Device):
 
     @staticmethod
     def recompute(block: Block, *inputs: Any) -> Tensor:
-        """torch-xla's checkpoint has the barrier without which the compiler would undo it."""
+        """Use torch-xla's checkpoint, whose barrier keeps the compiler from optimizing it away."""
         if not torch.is_grad_enabled():
             return Block.forward(block, *inputs)
         return checkpoint(Block.forward, block, *inputs)
@@ -143,7 +143,7 @@ class XlaDevice(Device):
 
 
 class _Recomputed(Masked):
-    """XLA has no fused attention: without this, every band's scores would wait for the backward."""
+    """Recomputes each band in the backward pass. Otherwise XLA would keep all attention scores."""
 
     def band(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
         if not (q.requires_grad or k.requires_grad or v.requires_grad):

@@ -15,8 +15,9 @@ from titanlite.parallel.shard import Shard
 
 
 class ZeroOne(Engine):
-    """The ZeRO-1 optimizer that `make_zero` gives shards, accumulates, reduces and gathers.
-    Clipping and the update stay the engine's, as on every device.
+    """Uses the ZeRO-1 optimizer from `make_zero` for its collectives and its gradient buffers.
+
+    The engine still does the clipping and the update, as on every device.
 
     Shards are padded to one size, so that all ranks run the same graphs. Loading and saving see
     copies on the host, without the padding: slicing on the device would compile.
@@ -52,7 +53,7 @@ class ZeroOne(Engine):
             master.main_grad = torch.zeros(weights[name].shape, device=device)
         for name, moments in self.optimizers[0].state.items():
             self.rows |= dict.fromkeys(moments.values(), self.rows[self.stored[name].local])
-        # Each stands for its tensor until `refresh` sends it to the device, or training goes on.
+        # Host copies of the tensors. Loading fills them, and `refresh` sends them to the device.
         self.on_host = {
             tensor: torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in self.rows
         }
@@ -87,7 +88,7 @@ class ZeroOne(Engine):
             while self.on_host:
                 tensor, values = self.on_host.popitem()
                 tensor.copy_(values)
-            torch_xla.sync()  # So that what follows is one graph, resumed or not.
+            torch_xla.sync()  # The next graph is then the same for new and resumed runs.
         self.zero.allgather_weights_and_update_full_parameter()
         self.zero.base_optimizer.zero_grad()
         self.zero.zero_grad()

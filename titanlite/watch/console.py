@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 10
 
 
-class LastingConsole(Console):
+class PipeSafeConsole(Console):
     def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` that reads us. rich would exit, with the run unsaved."""
+        """Keep running. Ctrl-C also kills a `tee`, and rich would exit before the run saves."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 # Messages quote users' text, so nothing in them is read as markup.
-console = LastingConsole(stderr=True, markup=False, emoji=False, highlight=False)
+console = PipeSafeConsole(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 class ConsoleHandler(logging.Handler):
@@ -39,7 +39,7 @@ class ConsoleHandler(logging.Handler):
             style = "yellow" if record.levelno == logging.WARNING else "red"
         try:
             console.print(text, style=style, soft_wrap=not console.is_interactive)
-        except OSError:  # a log on a full disk is no reason to stop training
+        except OSError:  # A log on a full disk must not stop training.
             self.handleError(record)
 
 
@@ -47,13 +47,13 @@ def set_up_logging(rank: int = 0, shown: bool = True, color: bool = True) -> Non
     """Print the package's messages. A rank that is not `shown` prints only its errors."""
     handler = ConsoleHandler()
     handler.setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else None))
-    for name in ("titanlite", "__main__"):  # the second is a module that is run with -m
+    for name in ("titanlite", "__main__"):  # A module run with -m has the second name.
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.setLevel(logging.INFO if shown else logging.ERROR)
     if not color:
         console.no_color = True
-    if rank:  # two bars on one terminal would draw over each other
+    if rank:  # Two ranks' bars would draw over each other.
         console.is_interactive = False
 
 
@@ -93,7 +93,7 @@ def time_left(seconds: float) -> str:
 
 @contextmanager
 def progress(description: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
-    """Gives `advance(n)`, to call as work is done. Work that ends soon leaves nothing behind."""
+    """Yield `advance(n)`, to call as work is done. Short work leaves no line in the log."""
     done = 0
     started = last_line = monotonic()
     bar = Bar(description, total) if draws_bars() else None

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each goes on with the same curves after a resume."""
+"""TensorBoard and Weights & Biases. A resumed run continues the same curves."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from titanlite.watch.metrics_file import Record, Write
 
 log = logging.getLogger(__name__)
 
-WANDB_PATIENCE_SECONDS = 30
+WANDB_TIMEOUT_SECONDS = 30
 
 
 @contextmanager
@@ -44,12 +44,12 @@ def weights_and_biases(job: Job, first_step: int) -> Iterator[Write]:
         "name": os.environ.get("WANDB_NAME", folder.resolve().name),
         "dir": os.environ.get("WANDB_DIR", folder),
         "config": job.model_dump(),
-        # By default it uploads all that is printed, and waits for ever to do so at the end.
+        # By default wandb uploads everything that is printed, and waits for that without limit.
         "settings": {
             "console": "off",
             "quiet": True,
-            "init_timeout": WANDB_PATIENCE_SECONDS,
-            "finish_timeout": WANDB_PATIENCE_SECONDS,
+            "init_timeout": WANDB_TIMEOUT_SECONDS,
+            "finish_timeout": WANDB_TIMEOUT_SECONDS,
         },
     }
     try:
@@ -57,7 +57,7 @@ def weights_and_biases(job: Job, first_step: int) -> Iterator[Write]:
     except wandb.Error as error:
         log.warning("Weights & Biases logs offline, for `wandb sync` to upload later: %s", error)
         run = wandb.init(**options, mode="offline")
-    # Its history cannot go back. Steps that are taken again after a kill give the same values.
+    # wandb cannot overwrite a step. Steps that are repeated after a kill have the same values.
     first_new_step = run.step
 
     def write(record: Record) -> None:

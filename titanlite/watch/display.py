@@ -1,4 +1,4 @@
-"""Training's progress as a person sees it: a bar on a terminal, a line for each step in a log."""
+"""Training progress: a bar on a terminal, or one line for each step in a log."""
 
 import logging
 import time

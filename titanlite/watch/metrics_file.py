@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line of JSON for each logged step, each step once."""
+"""metrics.jsonl: one line of JSON for each logged step, even across resumes."""
 
 import json
 import math
@@ -16,7 +16,7 @@ Write = Callable[[Record], None]
 
 @contextmanager
 def metrics_file(folder: Path, first_step: int) -> Iterator[Write]:
-    """Appends after `first_step`. The lines past it are of steps that will be taken again."""
+    """Yield a function that appends a record. Lines after `first_step` are dropped first."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / NAME).open("ab") as file:
         file.truncate(_end_of_step(folder / NAME, first_step) if first_step and file.tell() else 0)
@@ -40,7 +40,7 @@ def read_metrics(path: Path) -> Iterator[Record]:
 
 
 def _end_of_step(path: Path, step: int) -> int:
-    """Where the last whole line up to `step` ends. Reads backwards, so a long run costs no more."""
+    """The offset just after the last complete line up to `step`, found by reading backwards."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
         end = text.rfind(b"\n") + 1
         while end:
@@ -53,7 +53,7 @@ def _end_of_step(path: Path, step: int) -> int:
 
 
 def _parse(line: bytes) -> Record | None:
-    """None for a line that a kill or a power cut has torn."""
+    """None for a line that a kill or a power cut has left incomplete."""
     try:
         record = json.loads(line)
     except ValueError:

@@ -1,4 +1,7 @@
-"""Hands each step's record to everything that shows or keeps it. None of them can end a run."""
+"""Sends each step's metrics to the terminal, the file and the dashboards, which may all fail.
+
+A logger that fails never stops training.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -33,27 +36,27 @@ class Monitor:
 
     def __enter__(self) -> "Monitor":
         for name, logger in self._loggers.items():
-            with self._forgiving(name):
+            with self._catching_errors(name):
                 self._writers[name] = logger.__enter__()
         return self
 
     def log(self, record: Record) -> None:
-        """Takes one finished line of metrics.jsonl."""
+        """Log one step's record, which is one line of metrics.jsonl."""
         for name, write in self._writers.items():
-            with self._forgiving(name):
+            with self._catching_errors(name):
                 write(record)
 
     def __exit__(self, *error: Any) -> None:
         for name in reversed(self._writers):
-            with self._forgiving(name):
+            with self._catching_errors(name):
                 self._loggers[name].__exit__(*error)
 
     @contextmanager
-    def _forgiving(self, name: str) -> Iterator[None]:
-        """A logger's first fault is reported. It is tried again at each step, as faults pass."""
+    def _catching_errors(self, name: str) -> Iterator[None]:
+        """Report a logger's first error only. It is retried at each step, since errors may pass."""
         try:
             yield
         except Exception as error:
             if name not in self._reported:
                 self._reported.add(name)
-                log.warning("%s failed, and training goes on: %s", name, error)
+                log.warning("%s failed, but training continues: %s", name, error)

@@ -19,7 +19,7 @@ MEMORY_EVENTS_KEPT = 100_000
 def profiled(
     settings: Profiling, folder: str | Path, rank: int, first_step: int
 ) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step. `folder` is the run's."""
+    """Yield a function to call after each step. `folder` is the run's folder."""
     step = first_step
 
     def write(kind: str, name: str, dump: Callable[[str], None], suffix: str = "") -> None:
@@ -29,7 +29,7 @@ def profiled(
             dump(str(path))
             log.info("Wrote %s", path)
         except OSError as error:
-            log.warning("Could not write %s, and training goes on: %s", path, error)
+            log.warning("Could not write %s, but training continues: %s", path, error)
 
     def write_trace(profiler: torch.profiler.profile) -> None:
         write(settings.save_traces_folder, "trace.json", profiler.export_chrome_trace)
@@ -50,7 +50,7 @@ def profiled(
     snapshots = settings.enable_memory_snapshot and torch.cuda.is_initialized()
     with ExitStack() as stack:
         if settings.enable_profiling:
-            warnings.filterwarnings("ignore", ".*Profiler clears events")  # as we want it to
+            warnings.filterwarnings("ignore", ".*Profiler clears events")  # That is intended.
             schedule = _schedule(settings, first_step)
             profiler = stack.enter_context(
                 torch.profiler.profile(

@@ -1,4 +1,4 @@
-"""The start-up summary: what the job is, and every choice that was made for the user."""
+"""Printing the start-up summary."""
 
 import logging
 
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def show_summary(lines: dict[str, str]) -> None:
-    """Label and text in two columns: wrapped on a terminal, and a line each in a log, for grep."""
+    """Print labels and texts in two columns. They are wrapped only on a terminal."""
     if draws_bars():
         table = Table.grid(Column(style="bold cyan"), Column(overflow="fold"), padding=(0, 2))
         for label, text in lines.items():
