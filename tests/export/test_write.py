@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -124,12 +125,44 @@ def test_a_full_disk_leaves_the_old_export(capsys):
     assert contents("run/export") == before and not list(Path("run").glob(".*.partial"))
 
 
-def test_files_that_a_user_put_in_the_export_are_not_lost():
+@pytest.mark.parametrize("name", ["README.md", "model-int8.safetensors", "generation_config.json"])
+def test_files_that_a_user_added_to_the_export_or_edited_are_not_lost(name):
     write_job(model=RANDOM)
     run()
-    Path("run/export/README.md").write_text("mine")
+    Path("run/export", name).write_text("mine")
     assert command("export") == 0
-    assert Path("run/export.1/README.md").read_text() == "mine"
+    assert Path("run/export.1", name).read_text() == "mine"
+    assert command("export") == 0
+    assert not Path("run/export.2").exists()
+
+
+def test_a_merged_model_is_renewed_with_the_adapter():
+    save_base()
+    write_job(lora={"rank": 4})
+    run()
+    command("export", "--merge")
+    run("--training.steps=5")
+    assert_gives(opened(), our_logits())
+
+
+def test_the_exported_template_defaults_to_trainings_variables():
+    save_base()
+    Path("base/chat_template.jinja").write_text(
+        "  {% macro head() %}{{ style.marks | join }}{% endmacro %}\n"
+        "{{ head() }}{% if think is not defined or think %}Think.{% endif %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    variables = {"think": False, "style": {"marks": ["'é\"", "%}\n\\"]}}
+    write_job(data={"chat_template_kwargs": variables})
+    run()
+    base, exported = (
+        partial(AutoTokenizer.from_pretrained(folder).apply_chat_template, tokenize=False)
+        for folder in ("base", "run/export")
+    )
+    messages = [{"role": "user", "content": "Hi"}]
+    assert exported(messages) == base(messages, **variables)
+    assert exported(messages, think=True) == base(messages, **variables | {"think": True})
 
 
 def test_a_run_stopped_before_its_export_was_whole_writes_it_when_run_again(monkeypatch):

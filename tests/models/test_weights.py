@@ -10,9 +10,9 @@ from tests.tiny import reference_model, tiny_job
 from titanlite.assemble import open_inputs
 from titanlite.errors import JobError
 from titanlite.models import initial
-from titanlite.models.pretrained import base_fingerprint, base_weights
+from titanlite.models.pretrained import base_weights
+from titanlite.models.source import base_fingerprint
 from titanlite.parallel.shard import Shard
-from titanlite.training.chat_tokens import check_chat_tokens
 from titanlite.training.loading import load_for_inference
 
 NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
@@ -82,7 +82,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_path(tmp_path):
 
 def test_a_tokenizer_larger_than_the_embedding_table_is_an_error(tmp_path):
     reference_model("qwen3", tmp_path / "model")
-    with pytest.raises(JobError, match=r"258 tokens, but .* 101 rows"):
+    with pytest.raises(JobError, match=r"258 tokens, but the model has 101"):
         open_inputs(tiny_job(tmp_path, model={"hf_assets_path": "bytes"}))
 
 
@@ -107,16 +107,3 @@ def test_any_box_of_a_random_weight_is_that_part_of_the_whole(tmp_path, monkeypa
         shard = Shard(torch.empty(bottom - top, right - left), (50, 30), (top, left))
         initial.draw(model, 3, "a.weight", shard)
         assert torch.equal(shard.local, whole[shard.box])
-
-
-def test_lora_stops_on_a_base_that_never_saw_its_chat_tokens(tmp_path):
-    def check(model, **lora):
-        chat = {"prompt": "{{ q }}", "response": "{{ a }}", "chat_template": instruct}
-        job = tiny_job(tmp_path, model={"pretrained": model}, lora={"rank": 4, **lora}, data=chat)
-        check_chat_tokens(open_inputs(job), [1, 2])
-
-    base, instruct = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with pytest.raises(JobError, match=r"never trained on .*<\|im_end\|>.*lm_head"):
-        check(base)
-    check(base, targets=["q_proj", "embed_tokens", "lm_head"])
-    check(instruct)

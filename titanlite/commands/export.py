@@ -6,10 +6,10 @@ It runs in one process on the CPU, whatever layout saved the checkpoint, and pri
 import argparse
 import logging
 
-from titanlite.checkpoints.catalog import folder_of, steps_in
 from titanlite.checkpoints.choice import add_step_argument, chosen_checkpoint
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
+from titanlite.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +24,10 @@ def run(job: Job, args: argparse.Namespace) -> None:
     from titanlite.assemble import open_inputs
     from titanlite.export.write import export
 
-    if not steps_in(folder_of(job)):
+    if not (folder := RunFolder(job)).has_checkpoints():
         raise JobError(
-            f"{folder_of(job)} has no checkpoint to export. Train first, with checkpoint.enable "
-            "on, or name the run's folder in job.dump_folder."
+            f"{folder.checkpoints} has no checkpoint to export. Train first, with "
+            "checkpoint.enable on, or name the run's folder in job.dump_folder."
         )
     inputs = open_inputs(job)
     saved = chosen_checkpoint(inputs, args.step)

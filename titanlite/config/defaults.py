@@ -1,17 +1,20 @@
 """The defaults that depend on other keys, but on neither the data nor the hardware."""
 
-import json
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from titanlite.config.schema import PROJECTIONS, Data, DataFormat, Job, Lora, MixPart
 from titanlite.errors import JobError
+from titanlite.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 # PEFT's variants of LoRA, which train other weights or compute something else from the same.
 PEFT_VARIANTS = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens"),
-    *("layer_replication", "modules_to_save", "trainable_token_indices", "lora_bias"),
+    *("layer_replication", "modules_to_save", "target_parameters", "lora_bias"),
 )
 # Its other ways to initialize (PiSSA, OLoRA, LoftQ and more) rewrite the base's weights.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -23,7 +26,7 @@ PLAIN_LORA_ONLY = (
 
 def with_defaults(job: Job, stem: str) -> Job:
     if job.lora.adapter:
-        job = job.filled(lora=_adapter_settings(job.lora, Path(job.lora.adapter)))
+        job = _with_adapter(job, Path(job.lora.adapter))
     if job.lora.rank:
         alpha = 2.0 * job.lora.rank
         job = job.filled(lora={"alpha": alpha, "dropout": 0.0, "targets": list(PROJECTIONS)})
@@ -56,29 +59,55 @@ def mix_parts(data: Data) -> list[MixPart]:
     return parts
 
 
-def _adapter_settings(lora: Lora, folder: Path) -> dict[str, object]:
-    path = folder / "adapter_config.json"
+def _with_adapter(job: Job, folder: Path) -> Job:
+    settings = adapter_settings(folder)
+    if job.lora.rank not in (None, settings["rank"]):
+        raise JobError(
+            f"lora.adapter: {folder} has rank {settings['rank']} on "
+            f"{', '.join(settings['targets'])}, but lora.rank is {job.lora.rank}. Leave it out."
+        )
+    token_ids = sorted({*job.lora.token_ids, *settings.pop("token_ids")})
+    return job.filled(lora=settings).updated(lora={"token_ids": token_ids})
+
+
+def adapter_settings(folder: Path) -> dict[str, Any]:
+    """The `[lora]` keys that a PEFT folder's config stands for."""
+    path = folder / ADAPTER_CONFIG
     try:
-        peft = json.loads(path.read_bytes())
+        peft = read_json(path)
         rank, alpha, modules = peft["r"], float(peft["lora_alpha"]), peft["target_modules"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        if peft.get("use_rslora"):  # It scales by alpha / sqrt(rank).
+            alpha *= math.sqrt(rank)
+        settings = Lora(
+            rank=rank,
+            alpha=alpha,
+            dropout=peft.get("lora_dropout"),
+            targets=sorted(_matching(modules) if isinstance(modules, str) else modules),
+            token_ids=[token for ids in trained_tokens(peft).values() for token in ids],
+        )
+    except (JobError, ValueError, KeyError, TypeError, re.error) as error:
         raise JobError(f"lora.adapter: {path} is not a PEFT LoRA config ({error}).") from None
     variants = [name for name in PEFT_VARIANTS if peft.get(name)]
     if (start := peft.get("init_lora_weights", True)) not in PLAIN_STARTS:
         variants.append(f"init_lora_weights = {start!r}")
     if variants:
         raise JobError(f"lora.adapter: {path} sets {variants[0]}. {PLAIN_LORA_ONLY}")
-    if isinstance(modules, str):  # A pattern over modules' full names.
-        names = [f"model.layers.0.self_attn.{name}" for name in PROJECTIONS[:4]]
-        names += [f"model.layers.0.mlp.{name}" for name in PROJECTIONS[4:]]
-        names += ["model.embed_tokens", "lm_head"]
-        modules = [n.rpartition(".")[2] for n in names if re.fullmatch(modules, n)] or PROJECTIONS
-    targets = sorted(modules)
-    if lora.rank not in (None, rank) or sorted(set(lora.targets or targets)) != targets:
-        raise JobError(
-            f"lora.adapter: {folder} has rank {rank} on {', '.join(targets)}, but lora.rank or "
-            "lora.targets says otherwise. Leave them out."
-        )
-    if peft.get("use_rslora"):  # It scales by alpha / sqrt(rank).
-        alpha *= math.sqrt(rank)
-    return {"rank": rank, "alpha": alpha, "dropout": peft.get("lora_dropout"), "targets": targets}
+    return settings.model_dump(exclude={"adapter"})
+
+
+def trained_tokens(peft: dict[str, Any]) -> dict[str, list[int]]:
+    """For the embedding and the head, the tokens whose vectors a PEFT config trains."""
+    ids = peft.get("trainable_token_indices") or {}
+    tables = ids if isinstance(ids, dict) else {"embed_tokens": ids}
+    return {"model.embed_tokens" if "embed" in name else name: v for name, v in tables.items()}
+
+
+def _matching(pattern: str) -> list[str]:
+    """The kinds of module that a pattern over full names matches in the first layer.
+
+    Which layers have an adapter is read from its weights, once the architecture is known.
+    """
+    names = [f"model.layers.0.self_attn.{name}" for name in PROJECTIONS[:4]]
+    names += [f"model.layers.0.mlp.{name}" for name in PROJECTIONS[4:]]
+    names += ["model.embed_tokens", "lm_head"]
+    return [n.rpartition(".")[2] for n in names if re.fullmatch(pattern, n)] or list(PROJECTIONS)

@@ -1,45 +1,56 @@
-"""LoRA weights in and out of PEFT's folder format."""
+"""PEFT's folder format: its names and config, and reading an adapter to continue from.
+
+Checking an adapter needs no torch, so that `preview` and `prepare` start quickly.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 
-from titanlite.config.defaults import PLAIN_LORA_ONLY
+from titanlite.config.defaults import ADAPTER_CONFIG, PLAIN_LORA_ONLY, trained_tokens
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.parallel.roles import EMBEDDING, HEAD, Parameter
-from titanlite.parallel.shard import Shard
+from titanlite.files import read_json
+from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, Parameter
 
-CONFIG = "adapter_config.json"
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import Tensor
+
+    from titanlite.parallel.shard import Shard
+
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
-# With an adapter on the embedding or the head, PEFT stores their base weights too.
+# PEFT stores the base's embedding and head too, if they have an adapter or were resized.
 _BASE_COPIES = {
-    f"{PREFIX}{module}{wrapper}.weight": f"{module}.weight"
-    for module in (EMBEDDING, HEAD)
-    for wrapper in ("", ".base_layer")
+    f"{PREFIX}{table}{wrapper}.weight": table
+    for table in (EMBEDDING, HEAD)
+    for wrapper in ("", ".base_layer", ".token_adapter.base_layer")
 }
 
 
 def peft_key(name: str) -> str:
-    """PEFT's name for our `<module>.lora_A` or `<module>.lora_B`."""
-    if name.startswith(EMBEDDING):
+    """PEFT's name for one of our trained parameters."""
+    module, _, kind = name.rpartition(".")
+    if kind == TOKEN_UPDATES:  # Despite its name, PEFT's holds whole vectors and not their change.
+        return f"{PREFIX}{module}.token_adapter.trainable_tokens_delta"
+    if module == EMBEDDING:
         return PREFIX + name.replace(".lora_", ".lora_embedding_")
     return f"{PREFIX}{name}.weight"
 
 
-def peft_config(job: Job) -> dict[str, Any]:
+def peft_config(job: Job, table: dict[str, Parameter]) -> dict[str, Any]:
     base = job.model.pretrained
+    if base and Path(base).is_dir():
+        base = str(Path(base).resolve())
     assert job.lora.alpha and job.lora.targets
-    return {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(Path(base).resolve())
-        if base and Path(base).is_dir()
-        else base,
+        "base_model_name_or_path": base,
         "revision": job.model.revision,
         "r": job.lora.rank,
         "lora_alpha": int(job.lora.alpha) if job.lora.alpha % 1 == 0 else job.lora.alpha,
@@ -48,52 +59,91 @@ def peft_config(job: Job) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
     }
+    if updated := [name for name in (EMBEDDING, HEAD) if f"{name}.{TOKEN_UPDATES}" in table]:
+        modules = (name.rpartition(".")[2] for name in updated)
+        config["trainable_token_indices"] = dict.fromkeys(modules, job.lora.token_ids)
+    return config
 
 
-def check_adapter(folder: str | Path, table: dict[str, Parameter]) -> None:
-    """Refuse a PEFT folder whose tensors are not this job's. Only the file's header is read."""
-    path = Path(folder, WEIGHTS)
-    if not path.is_file():
-        raise JobError(
-            f"lora.adapter: {folder} has no {WEIGHTS}. Only safetensors weights are read, as a "
-            "pickle (.bin) can run code. Save the adapter again with PEFT."
-        )
-    try:
-        with safe_open(path, "pt") as file:
-            stored = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise JobError(f"lora.adapter: {path} is damaged ({error}).") from None
-    adapter = {peft_key(name): weight for name, weight in table.items() if ".lora_" in name}
-    known = adapter | dict.fromkeys(_BASE_COPIES, table[f"{EMBEDDING}.weight"])
+def adapted_modules(folder: str) -> list[str]:
+    """The full names of the modules for which the folder has LoRA weights."""
+    keys = (key.removeprefix(PREFIX) for key in _stored_shapes(folder) if ".lora_" in key)
+    return sorted({key.partition(".lora_")[0] for key in keys})
+
+
+def check_adapter(folder: str, table: dict[str, Parameter]) -> None:
+    """Refuse a PEFT folder whose tensors do not fit this job. Only the file's header is read."""
+    stored, vocabulary = _stored_shapes(folder), table[f"{EMBEDDING}.weight"].shape
+    required = {peft_key(name): weight.shape for name, weight in table.items() if ".lora_" in name}
+    allowed = required | dict.fromkeys(_BASE_COPIES, vocabulary)
+    for module, ids in _token_ids(folder).items():
+        if (name := f"{module}.{TOKEN_UPDATES}") in table:
+            allowed[peft_key(name)] = (len(ids), vocabulary[1])
     for key, shape in stored.items():
-        if key not in known:
-            raise _refusal(folder, f"it has {key}, which is no LoRA weight of this job")
-        if shape != list(known[key].shape):
-            raise _refusal(folder, f"{key} has the shape {shape}, not {list(known[key].shape)}")
-    if lacking := adapter.keys() - stored.keys():
-        raise _refusal(folder, f"it lacks {min(lacking)}")
+        if key not in allowed:
+            raise _refusal(folder, f"it has {key}, which this job does not train")
+        if shape != list(allowed[key]):
+            raise _refusal(folder, f"{key} has the shape {shape}, not {list(allowed[key])}")
+    if missing := required.keys() - stored.keys():
+        raise _refusal(folder, f"it lacks {min(missing)}")
 
 
-def load_adapter(folder: str | Path, shards: dict[str, Shard]) -> None:
-    """Fill the adapter's shards from a folder that has passed `check_adapter`.
+def load_adapter(folder: str, shards: "dict[str, Shard]") -> None:
+    """Fill the LoRA shards from a folder that has passed `check_adapter`.
 
-    `shards` has the loaded base too, against which the folder's copy of the embedding is checked.
+    `shards` also holds the loaded base, with which any copy of it in the folder is compared.
     """
     with safe_open(Path(folder, WEIGHTS), "pt") as file:
         for name, shard in shards.items():
             if ".lora_" in name and shard.local.numel():
                 shard.local.detach().copy_(file.get_slice(peft_key(name))[shard.box])
         for key in _BASE_COPIES.keys() & file.keys():
-            base = shards.get(_BASE_COPIES[key]) or shards[f"{EMBEDDING}.weight"]
-            ours = base.local.detach().cpu()
-            if ours.numel() and not _same(file.get_slice(key)[base.box], ours):
+            base = shards.get(f"{_BASE_COPIES[key]}.weight") or shards[f"{EMBEDDING}.weight"]
+            if not (ours := base.local.detach().cpu()).numel():
+                continue
+            theirs, span = file.get_slice(key)[base.box], base.box[0]
+            # The base's vectors for trained tokens are never used, so they may differ.
+            trained = _token_ids(folder)
+            for token in trained.get(_BASE_COPIES[key]) or trained.get(EMBEDDING, []):
+                if span.start <= token < span.stop:
+                    theirs[token - span.start] = ours[token - span.start]
+            if not _equal_after_rounding(theirs, ours):
                 raise _refusal(folder, f"{key} differs from the base's")
 
 
-def _refusal(folder: str | Path, fault: str) -> JobError:
-    return JobError(f"lora.adapter: cannot go on from {folder}: {fault}. {PLAIN_LORA_ONLY}")
+def token_updates(
+    folder: str, module: str, base_vectors: "Callable[[str, list[int]], Tensor]"
+) -> "dict[int, Tensor]":
+    """What the adapter adds to each of its trained tokens' vectors in one table."""
+    key = peft_key(f"{module}.{TOKEN_UPDATES}")
+    if key not in _stored_shapes(folder):
+        return {}
+    ids = _token_ids(folder)[module]
+    with safe_open(Path(folder, WEIGHTS), "pt") as file:
+        return dict(zip(ids, file.get_tensor(key) - base_vectors(module, ids), strict=True))
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Equal, or one is the other rounded to its type."""
-    return torch.equal(one.to(other.dtype), other) or torch.equal(one, other.to(one.dtype))
+def _token_ids(folder: str) -> dict[str, list[int]]:
+    return trained_tokens(read_json(Path(folder, ADAPTER_CONFIG)))
+
+
+def _stored_shapes(folder: str) -> dict[str, list[int]]:
+    path = Path(folder, WEIGHTS)
+    if not path.is_file():
+        raise JobError(
+            f"lora.adapter: {folder} has no {WEIGHTS}. Only safetensors weights are read, because "
+            "a pickle (.bin) can run code. Save the adapter again with PEFT."
+        )
+    try:
+        with safe_open(path, "numpy") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise JobError(f"lora.adapter: {path} is damaged ({error}).") from None
+
+
+def _refusal(folder: str, fault: str) -> JobError:
+    return JobError(f"lora.adapter: cannot continue from {folder}: {fault}. {PLAIN_LORA_ONLY}")
+
+
+def _equal_after_rounding(one: "Tensor", other: "Tensor") -> bool:
+    return one.to(other.dtype).equal(other) or one.equal(other.to(one.dtype))

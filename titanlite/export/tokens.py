@@ -1,10 +1,13 @@
 """What a model needs beside its weights to answer: its chat template and its stop tokens."""
 
+import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from titanlite.assemble import Inputs
+from titanlite.config.schema import DataFormat
 from titanlite.data.examples.encoder import Encoder
 from titanlite.files import read_json
 
@@ -15,16 +18,38 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def encoders(inputs: Inputs) -> list[Encoder]:
     """One for each training set. None of the data is read."""
-    formats = inputs.job.data.mix or (inputs.job.data,)
-    return [Encoder(each, inputs.tokenizer, inputs.architecture.vocab_size) for each in formats]
+    size = inputs.architecture.vocab_size
+    return [Encoder(format, inputs.tokenizer, size) for format in _formats(inputs)]
+
+
+def _formats(inputs: Inputs) -> Sequence[DataFormat]:
+    return inputs.job.data.mix or (inputs.job.data,)
 
 
 def save_tokenizer(inputs: Inputs, folder: Path) -> None:
     if inputs.tokenizer is None:
         log.warning("The job names no tokenizer (model.hf_assets_path), so none is exported.")
         return
-    templates = (encoder.chat_template for encoder in encoders(inputs))
-    inputs.tokenizer.save(folder, next(filter(None, templates), None))
+    templates = (
+        _with_defaults(encoder.chat_template, format.chat_template_kwargs)
+        for encoder, format in zip(encoders(inputs), _formats(inputs), strict=True)
+        if encoder.chat_template
+    )
+    inputs.tokenizer.save(folder, next(templates, None))
+
+
+def _with_defaults(template: str, variables: dict[str, Any]) -> str:
+    """Make training's `chat_template_kwargs` the template's defaults. A caller's values still win.
+
+    Python's `repr` of a JSON value is also a Jinja literal.
+    """
+    values = json.loads(json.dumps(variables, default=str))
+    lines = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in values.items()
+        if name.isidentifier()
+    ]
+    return "".join(lines) + template
 
 
 def generation_config(inputs: Inputs) -> dict[str, Any]:

@@ -1,73 +1,81 @@
 """Writing `export/` and `adapter/` from a checkpoint, with one file's tensors in memory at most."""
 
 import json
-import logging
 import math
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from titanlite.assemble import Inputs
-from titanlite.checkpoints import atomic
 from titanlite.checkpoints.catalog import Saved
 from titanlite.checkpoints.tensors import Reader
-from titanlite.errors import JobError, RunError
+from titanlite.config.defaults import ADAPTER_CONFIG
+from titanlite.config.schema import Lora
+from titanlite.errors import JobError
 from titanlite.export import adapter
+from titanlite.export.folder import replacing
+from titanlite.export.rounding import rounded
 from titanlite.export.tokens import TOKEN_IDS, generation_config, save_tokenizer
-from titanlite.models.pretrained import base_weights
+from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.source import INDEX, SINGLE_FILE
-from titanlite.parallel.roles import EMBEDDING, HEAD, parameters
+from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, parameters
 from titanlite.parallel.shard import Shard
-from titanlite.run_folder import refuse_overwriting_inputs
-
-log = logging.getLogger(__name__)
+from titanlite.run_folder import RunFolder
 
 FILE_BYTES = 2 * 2**30
-_EXPORTED = ".exported"
+_EXPORTED = ".exported"  # Marks a checkpoint whose export was completed.
 _STORED_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def export(inputs: Inputs, saved: Saved, merge: bool = False) -> list[Path]:
     """Write the checkpoint's weights into the run's folder, and return the folders written."""
-    job, reader = inputs.job, Reader(saved)
-    writers = {"adapter": _write_adapter} if job.lora.enabled else {}
-    if merge or not job.lora.enabled:
-        writers["export"] = _write_model
-    refuse_overwriting_inputs(job, list(writers))
-    run = Path(job.job.dump_folder)
-    for name, write in writers.items():
-        with _replacing(run / name) as draft:
+    run, lora, reader = RunFolder(inputs.job), inputs.job.lora.enabled, Reader(saved)
+    writers: dict[Path, Callable[..., None]] = {run.adapter: _write_adapter} if lora else {}
+    if merge or not lora or _has_merged_model(run):
+        computed_in = None if lora else saved.progress["job"]["training"]["mixed_precision_param"]
+        writers[run.export] = partial(
+            _write_model, trained_in=getattr(torch, computed_in or "float32")
+        )
+    run.refuse_overwriting_inputs(*writers)
+    for folder, write in writers.items():
+        with replacing(folder) as draft:
             write(inputs, reader, draft)
             save_tokenizer(inputs, draft)
             _write_json(draft / "generation_config.json", generation_config(inputs))
-    if "export" not in writers and (run / "export").exists():
-        log.warning("%s was left as it is: `titanlite export --merge` renews it.", run / "export")
     with suppress(OSError):
         (saved.path / _EXPORTED).touch()
-    return [run / name for name in writers]
+    return list(writers)
+
+
+def _has_merged_model(run: RunFolder) -> bool:
+    """Such a model is merged again with each new adapter, so that the two never disagree."""
+    try:
+        run.refuse_overwriting_inputs(run.export)
+    except JobError:
+        return False  # It is the base that this job starts from.
+    return (run.export / "config.json").is_file()
 
 
 def is_exported(inputs: Inputs, saved: Saved) -> bool:
     """False for a run that was stopped between its last save and the end of its export."""
-    folder = Path(inputs.job.job.dump_folder, "adapter" if inputs.job.lora.enabled else "export")
-    return folder.is_dir() and (saved.path / _EXPORTED).exists()
+    return RunFolder(inputs.job).result.is_dir() and (saved.path / _EXPORTED).exists()
 
 
 def export_type(inputs: Inputs) -> str:
     """The type asked for, else the pretrained weights', else bfloat16."""
-    if asked := inputs.job.checkpoint.export_dtype:
-        return asked
+    return inputs.job.checkpoint.export_dtype or _base_type(inputs)
+
+
+def _base_type(inputs: Inputs) -> str:
     if not inputs.source.folder:
         return "bfloat16"
-    # The files say it best, but are not downloaded just for this.
+    # The weights' files are more reliable than the config, but are not downloaded just for this.
     for path in sorted(inputs.source.folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
             largest = max(map(file.get_slice, file.keys()), key=lambda t: math.prod(t.get_shape()))
@@ -78,29 +86,48 @@ def export_type(inputs: Inputs) -> str:
 
 
 def _write_adapter(inputs: Inputs, reader: Reader, folder: Path) -> None:
-    table = parameters(inputs.architecture, inputs.job.lora)
+    job, source = inputs.job, inputs.source
+    table = parameters(inputs.architecture, job.lora)
     weights = {
         adapter.peft_key(name): _trained(reader, name, parameter.shape)
         for name, parameter in table.items()
         if parameter.trainable
     }
+    base_size = min(source.base_vocab_size or math.inf, inputs.architecture.vocab_size)
+    for module in (EMBEDDING, HEAD):
+        if (name := f"{module}.{TOKEN_UPDATES}") in table:
+            base = BaseTables(source, job.debug.seed)
+            weights[adapter.peft_key(name)] += base.vectors(module, job.lora.token_ids)
+        elif f"{module}.lora_A" in table and base_size < inputs.architecture.vocab_size:
+            # Transformers draws the new tokens' vectors at random, so PEFT needs our grown table.
+            dtype = getattr(torch, _base_type(inputs))
+            blocks = [b.to(dtype) for b in BaseTables(source, job.debug.seed).blocks(module)]
+            weights[f"{adapter.PREFIX}{module}.base_layer.weight"] = torch.cat(blocks)
     _write_tensors(folder / adapter.WEIGHTS, weights)
-    _write_json(folder / adapter.CONFIG, adapter.peft_config(inputs.job))
+    _write_json(folder / ADAPTER_CONFIG, adapter.peft_config(job, table))
+    # Only if needed: Transformers takes a folder with a config.json for a whole model.
+    if job.model.pretrained and job.model.config.keys() - {"vocab_size"}:
+        config = inputs.architecture.to_config() | {"vocab_size": base_size}
+        _write_json(folder / "config.json", config)
 
 
-def _write_model(inputs: Inputs, reader: Reader, folder: Path) -> None:
+def _write_model(inputs: Inputs, reader: Reader, folder: Path, trained_in: torch.dtype) -> None:
     table = parameters(inputs.architecture, inputs.job.lora)
-    shapes = {name: parameter.shape for name, parameter in table.items() if ".lora_" not in name}
+    shapes = {
+        name: weight.shape for name, weight in parameters(inputs.architecture, Lora()).items()
+    }
     if f"{EMBEDDING}.lora_A" in table or f"{HEAD}.lora_A" in table:
-        shapes[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"]  # An adapter unties the pair.
+        shapes[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"]  # An adapter unties the two.
     kind = export_type(inputs)
     dtype = getattr(torch, kind)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
     read = _merger(inputs, reader) if inputs.job.lora.enabled else partial(_trained, reader)
 
-    files = _share_among_files(sizes)
+    files = _group_into_files(sizes)
     for file, names in files.items():
-        _write_tensors(folder / file, {n: _cast(n, read(n, shapes[n]), dtype) for n in names})
+        _write_tensors(
+            folder / file, {n: rounded(n, read(n, shapes[n]), dtype, trained_in) for n in names}
+        )
     if len(files) > 1:
         places = {name: file for file, names in files.items() for name in names}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
@@ -133,6 +160,8 @@ def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], 
         weight = torch.empty(shape)
         base(name if name in table else f"{EMBEDDING}.weight", Shard.whole(weight))
         module, _, kind = name.rpartition(".")
+        if (updates := f"{module}.{TOKEN_UPDATES}") in table:
+            weight[lora.token_ids] += _trained(reader, updates, table[updates].shape)
         if kind != "weight" or f"{module}.lora_A" not in table:
             return weight
         a, b = (_trained(reader, n, table[n].shape) for n in (f"{module}.lora_{x}" for x in "AB"))
@@ -141,17 +170,7 @@ def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], 
     return merged
 
 
-def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    extremes = torch.stack(weight.aminmax())
-    if not extremes.to(dtype).isfinite().all():
-        raise JobError(
-            f"{name} reaches {extremes.abs().max():.3g}, which {dtype} cannot hold. Run "
-            "`titanlite export` with --checkpoint.export_dtype bfloat16 or float32."
-        )
-    return weight.to(dtype)
-
-
-def _share_among_files(sizes: dict[str, int]) -> dict[str, list[str]]:
+def _group_into_files(sizes: dict[str, int]) -> dict[str, list[str]]:
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes.items():
@@ -163,30 +182,6 @@ def _share_among_files(sizes: dict[str, int]) -> dict[str, list[str]]:
     if len(groups) == 1:
         return {SINGLE_FILE: groups[0]}
     return {f"model-{n:05}-of-{len(groups):05}.safetensors": g for n, g in enumerate(groups, 1)}
-
-
-@contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """A draft to write in, which takes the folder's place only once it is whole."""
-    folder = folder.resolve()
-    draft = atomic.draft_of(folder)
-    with FileLock(folder.with_name(".export.lock")):
-        try:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            yield draft
-            old = {p.name for p in folder.glob("*") if not p.match("model*.safetensors*")}
-            if foreign := old - {path.name for path in draft.iterdir()}:
-                aside = folder.rename(atomic.unused_name(folder))
-                log.warning("%s held %s too, and was moved to %s.", folder, min(foreign), aside)
-            atomic.publish(folder)
-        except (OSError, SafetensorError) as error:
-            raise RunError(
-                f"Could not write {folder}: {error}. The checkpoint is whole: put that right, and "
-                "run `titanlite export`."
-            ) from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:

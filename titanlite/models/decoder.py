@@ -15,7 +15,7 @@ from titanlite.kernels.attention import Attend
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.models.architecture import Architecture
-from titanlite.models.embedding import Embedding
+from titanlite.models.embedding import Embedding, Table
 from titanlite.models.layers import Matrix, Norm, Scope, columns, low_ranks, row
 from titanlite.models.rope import rope_frequencies, rotate, rotation
 from titanlite.parallel.roles import parameters
@@ -105,12 +105,13 @@ class Decoder(nn.Module):
         self.architecture, self.tp, self.table = model, tp, parameters(model, lora)
         scope = Scope(self.table, tp, lora)
         self.model = Backbone(model, scope / "model")
-        self.lm_head = Matrix(scope / "lm_head")
+        self.lm_head = Table(scope / "lm_head")
 
     def allocate(self, device: torch.device) -> None:
         """Give the parameters memory, with no values yet."""
         self.to_empty(device=device)
         self.model.frequencies = self.model.frequencies.to(device)
+        self.model.embed_tokens.place_token_ids(device)
 
     def forward(self, batch: MicroBatch, objective: CrossEntropy) -> tuple[Tensor, Tensor]:
         """The objective runs in here, while FSDP2 has the head gathered."""
@@ -127,8 +128,15 @@ class Decoder(nn.Module):
 
     def _head(self, hidden: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The factors of the logits. A tied head borrows the embedding, so nothing can untie it."""
+        embedding, head = self.model.embed_tokens, self.lm_head
         tied = self.architecture.tie_word_embeddings
-        weight = self.model.embed_tokens.weight if tied else self.lm_head.weight
-        if (adapter := low_ranks(hidden, [self.lm_head])[0]) is None:
-            return [hidden], [weight]
-        return [adapter[0], hidden], [adapter[1], weight]
+        factors = [(hidden, embedding.weight if tied else head.weight)]
+        # Thin factors go first: `sum_of_products` then adds them without a pass over the logits.
+        if (adapter := low_ranks(hidden, [head])[0]) is not None:
+            factors.insert(0, (adapter[0], adapter[1]))
+        updates = head.token_updates
+        if tied and updates is None:
+            updates = embedding.token_updates
+        if updates is not None:
+            factors.insert(0, embedding.logit_factors(hidden, updates))
+        return [x for x, _ in factors], [weight for _, weight in factors]

@@ -1,59 +1,83 @@
 """A job's base weights: checked against the architecture, then read a shard at a time."""
 
-import hashlib
-import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from titanlite.cache import digest, remembered
 from titanlite.config.schema import Lora
 from titanlite.errors import JobError
 from titanlite.models.initial import draw
-from titanlite.models.source import ModelSource
+from titanlite.models.source import ModelSource, base_fingerprint  # noqa: F401
 from titanlite.parallel.roles import EMBEDDING, HEAD, parameters
 from titanlite.parallel.shard import Shard
 
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+TOKENS_AT_ONCE = 8192
+_TABLES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
 
 def base_weights(source: ModelSource, seed: int) -> Callable[[str, Shard], None]:
-    """A function that fills a shard of the named weight, from the pretrained model or at random."""
+    """A function that fills a shard of the named weight, from the pretrained model or at random.
+
+    Where the embedding and head have grown, each new token starts at the mean of the old ones.
+    """
     if not source.pretrained:
         return partial(draw, source.architecture, seed)
-    places = _checked_places(source)
+    places, mean_vector = _checked_places(source), cache(_mean_vector)
 
     def read(name: str, shard: Shard) -> None:
         path, key = places[name]
-        if shard.local.numel():
-            # Opened for each weight, so that the pages read do not stay mapped.
-            with safe_open(path, "pt") as file:
-                shard.local.copy_(file.get_slice(key)[shard.box])
+        if not shard.local.numel():
+            return
+        # The file is opened for each weight, so that the pages read do not stay mapped.
+        with safe_open(path, "pt") as file:
+            stored, (wanted, *rest) = file.get_slice(key), shard.box
+            count = max(0, min(wanted.stop, stored.get_shape()[0]) - wanted.start)
+            if count:
+                shard.local[:count].copy_(
+                    stored[(slice(wanted.start, wanted.start + count), *rest)]
+                )
+        if count < len(shard.local):
+            shard.local[count:].copy_(mean_vector(path, key)[rest[0]])
 
     return read
 
 
-def base_fingerprint(source: ModelSource) -> str | None:
-    """Follows the pretrained weights' content, wherever they lie."""
-    hashes = [_sha256(path.resolve()) for path in source.weight_files()]
-    return digest(hashes) if hashes else None
+def _mean_vector(path: Path, key: str) -> torch.Tensor:
+    """Rounded to the table's own type, so that it is the same in training and in an export."""
+    with safe_open(path, "pt") as file:
+        table = file.get_slice(key)
+        size = table.get_shape()[0]
+        blocks = (
+            table[at : min(size, at + TOKENS_AT_ONCE)] for at in range(0, size, TOKENS_AT_ONCE)
+        )
+        total = torch.stack([block.double().sum(0) for block in blocks]).sum(0)
+        return (total / size).to(table[:1].dtype)
 
 
-def _sha256(path: Path) -> str:
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # The Hub's cache names a large file by its hash.
+class BaseTables:
+    """Reads tokens' vectors from the base's embedding or head, in float32."""
 
-    def compute() -> str:
-        hasher = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                hasher.update(block)
-        return hasher.hexdigest()
+    def __init__(self, source: ModelSource, seed: int) -> None:
+        self._read, model = base_weights(source, seed), source.architecture
+        self._tied, self.shape = model.tie_word_embeddings, (model.vocab_size, model.hidden_size)
 
-    return remembered("weights", [str(path), path.stat().st_size, path.stat().st_mtime_ns], compute)
+    def vectors(self, table: str, ids: list[int]) -> torch.Tensor:
+        return torch.cat([self._block(table, token, 1) for token in ids])
+
+    def blocks(self, table: str) -> Iterator[torch.Tensor]:
+        """The whole table, a few thousand tokens at a time."""
+        starts = range(0, self.shape[0], TOKENS_AT_ONCE)
+        return (self._block(table, start, TOKENS_AT_ONCE) for start in starts)
+
+    def _block(self, table: str, start: int, count: int) -> torch.Tensor:
+        block = torch.empty(min(count, self.shape[0] - start), self.shape[1])
+        name = f"{EMBEDDING if self._tied else table}.weight"
+        self._read(name, Shard(block, self.shape, (start, 0)))
+        return block
 
 
 def _checked_places(source: ModelSource) -> dict[str, tuple[Path, str]]:
@@ -72,7 +96,7 @@ def _checked_places(source: ModelSource) -> dict[str, tuple[Path, str]]:
         except SafetensorError as error:
             raise JobError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
-    embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+    embedding, head = _TABLES
     if source.architecture.tie_word_embeddings and head in places:
         shapes.setdefault(embedding, shapes.pop(head))
         if not _equal(places.setdefault(embedding, places[head]), places[head]):
@@ -82,6 +106,8 @@ def _checked_places(source: ModelSource) -> dict[str, tuple[Path, str]]:
             )
     faults += [f"{name} is missing" for name in expected if name not in shapes]
     for name, shape in shapes.items():
+        if name in _TABLES and shape[:1] == (source.base_vocab_size,):  # The table may grow.
+            shape = (max(shape[0], source.architecture.vocab_size), *shape[1:])
         if name not in expected:
             faults.append(f"{name} is unexpected")
         elif shape != expected[name].shape:

@@ -1,10 +1,13 @@
 """Where a job's model comes from: a Hub id, a folder, a `config.json` or a built-in size."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from titanlite import hub
+from titanlite.cache import digest, remembered
 from titanlite.config.schema import Model
 from titanlite.errors import JobError
 from titanlite.files import read_json
@@ -24,6 +27,8 @@ class ModelSource:
     revision: str | None = None
     folder: Path | None = None
     """Holds the pretrained model's config and generation config."""
+    base_vocab_size: int | None = None
+    """The pretrained model's own `vocab_size`. The architecture's is larger if tokens are added."""
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be; none for random weights."""
@@ -54,11 +59,13 @@ def open_model(model: Model) -> ModelSource:
                 "model, such as a run's export/; a PEFT adapter goes in lora.adapter."
             )
         origin = f"{model.pretrained}/config.json"
-        architecture = read_architecture(read_json(folder / "config.json"), model.config, origin)
+        config = read_json(folder / "config.json")
+        architecture = read_architecture(config, model.config, origin)
+        size = config.get("vocab_size") if isinstance(config.get("vocab_size"), int) else None
         # A folder may hold weights alone, which is enough for data that is already `input_ids`.
         bare = commit is None and not holds_tokenizer(folder)
         tokenizer = model.hf_assets_path or (None if bare else model.pretrained)
-        return ModelSource(architecture, tokenizer, model.pretrained, commit, folder)
+        return ModelSource(architecture, tokenizer, model.pretrained, commit, folder, size)
 
     flavor = model.flavor or ""
     if flavor.endswith(".json"):
@@ -69,6 +76,26 @@ def open_model(model: Model) -> ModelSource:
         read_architecture(config, model.config, origin),
         model.hf_assets_path or ("bytes" if flavor == DEBUG else None),
     )
+
+
+def base_fingerprint(source: ModelSource) -> str | None:
+    """Follows the pretrained weights' content, wherever they lie."""
+    hashes = [_sha256(path.resolve()) for path in source.weight_files()]
+    return digest(hashes) if hashes else None
+
+
+def _sha256(path: Path) -> str:
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+        return path.name  # The Hub's cache names a large file by its hash.
+
+    def compute() -> str:
+        hasher = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                hasher.update(block)
+        return hasher.hexdigest()
+
+    return remembered("weights", [str(path), path.stat().st_size, path.stat().st_mtime_ns], compute)
 
 
 def _built_in(family: str, flavor: str) -> dict[str, Any]:

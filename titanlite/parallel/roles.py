@@ -9,6 +9,7 @@ from titanlite.models.architecture import Architecture
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+TOKEN_UPDATES = "token_updates"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,26 @@ def parameters(model: Architecture, lora: Lora) -> dict[str, Parameter]:
             table[f"{name}.bias"] = Parameter(weight.shape[:1], split, full, weight.grain)
         if name in adapted:
             table[f"{name}.lora_A"], table[f"{name}.lora_B"] = _adapter(name, weight, lora)
+    for name in _updated_tables(model, adapted) if lora.enabled and lora.token_ids else ():
+        table[f"{name}.{TOKEN_UPDATES}"] = Parameter((len(lora.token_ids), width), None, True)
     return table
+
+
+def is_target(module: str, target: str) -> bool:
+    """As in PEFT, a target matches the end of a module's name."""
+    return f".{module}".endswith(f".{target}")
+
+
+def _updated_tables(model: Architecture, adapted: set[str]) -> list[str]:
+    """The tables that get updates for `lora.token_ids`.
+
+    PEFT cannot put both those and an adapter on one table, and the adapter can learn the tokens.
+    A tied head shares the embedding's updates, so the embedding has none if the head is adapted.
+    """
+    tables = [name for name in (EMBEDDING, HEAD) if name not in adapted]
+    if model.tie_word_embeddings:
+        return [] if HEAD in adapted else tables[:1]
+    return tables
 
 
 def _adapter(name: str, weight: Parameter, lora: Lora) -> tuple[Parameter, Parameter]:
@@ -96,7 +116,7 @@ def _adapted(modules: list[str], lora: Lora) -> set[str]:
         return set()
     adapted = set()
     for target in lora.targets or PROJECTIONS:
-        matches = [name for name in modules if f".{name}".endswith(f".{target}")]
+        matches = [name for name in modules if is_target(name, target)]
         if not matches:
             raise JobError(
                 f"lora.targets has {target!r}, which matches no module. "

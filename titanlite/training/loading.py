@@ -1,38 +1,66 @@
-"""Giving a model its weights: from a checkpoint, a pretrained base, a PEFT folder or at random."""
+"""Loading a model's weights from a checkpoint, a pretrained base or a PEFT folder, or at random."""
+
+from dataclasses import replace
 
 import torch
 
 from titanlite.assemble import Inputs
 from titanlite.checkpoints.catalog import Saved
-from titanlite.checkpoints.choice import initial_checkpoint
 from titanlite.checkpoints.store import load
+from titanlite.checkpoints.tensors import Reader
+from titanlite.config.schema import Job
 from titanlite.devices import find_hardware
-from titanlite.export.adapter import load_adapter
+from titanlite.export import adapter
 from titanlite.models.decoder import Decoder
+from titanlite.models.dither import dither
 from titanlite.models.initial import draw
-from titanlite.models.pretrained import base_weights
+from titanlite.models.pretrained import BaseTables, base_weights
+from titanlite.parallel.roles import TOKEN_UPDATES, parameters
 from titanlite.parallel.shard import Shard
 from titanlite.parallel.tensor import TensorParallel
 from titanlite.trainium.detect import find_trainium
 
 
 def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None) -> None:
-    """The checkpoint's weights, or with none those that the job starts from."""
+    """Fill `weights` from the checkpoint or, if there is none, with what the job starts from."""
     job = inputs.job
     if saved is None and job.checkpoint.initial_load_path:
-        saved = initial_checkpoint(inputs, job.checkpoint.initial_load_path)
-    trained = {name: w for name, w in weights.items() if ".lora_" in name or not job.lora.enabled}
+        saved = Saved.at(job.checkpoint.initial_load_path)
+    table = parameters(inputs.architecture, job.lora)
+    trained = {name: shard for name, shard in weights.items() if table[name].trainable}
     if saved is None or job.lora.enabled:
         read_base = base_weights(inputs.source, job.debug.seed)
         for name, shard in weights.items():
-            if ".lora_" in name:
+            if name.endswith(TOKEN_UPDATES):
+                _load_token_updates(inputs, name, trained.pop(name), saved)
+            elif ".lora_" in name:
                 draw(inputs.architecture, job.debug.seed, name, shard)
             else:
                 read_base(name, shard)
+                if name in trained and job.model.pretrained and _computes_in_bfloat16(job, shard):
+                    dither(job.debug.seed, name, shard)
     if saved is not None:
         load(saved, {f"model.{name}": shard for name, shard in trained.items()})
     elif job.lora.adapter:
-        load_adapter(job.lora.adapter, weights)
+        adapter.load_adapter(job.lora.adapter, weights)
+
+
+def _computes_in_bfloat16(job: Job, master: Shard) -> bool:
+    return job.training.mixed_precision_param == "bfloat16" and master.local.dtype == torch.float32
+
+
+def _load_token_updates(inputs: Inputs, name: str, shard: Shard, saved: Saved | None) -> None:
+    """The job may train more tokens than what it starts from did. Their updates start at zero."""
+    job, stored = inputs.job, {}
+    if saved and (ids := saved.progress["job"]["lora"].get("token_ids")):
+        updates = torch.empty(len(ids), shard.shape[1])
+        Reader(saved).fill(f"model.{name}", Shard.whole(updates))
+        stored = dict(zip(ids, updates, strict=True))
+    elif not saved and job.lora.adapter:
+        tables = BaseTables(inputs.source, job.debug.seed)
+        stored = adapter.token_updates(job.lora.adapter, name.rpartition(".")[0], tables.vectors)
+    zero = torch.zeros(shard.shape[1])
+    shard.local.copy_(torch.stack([stored.get(id, zero) for id in job.lora.token_ids])[shard.box])
 
 
 def load_for_inference(inputs: Inputs, saved: Saved | None) -> Decoder:
@@ -42,6 +70,8 @@ def load_for_inference(inputs: Inputs, saved: Saved | None) -> Decoder:
         job = job.updated(job={"device": "cpu"})
     hardware = find_hardware(job, 1)
     bfloat16 = hardware.bfloat16 and job.training.mixed_precision_param != "float32"
+    if not bfloat16:
+        inputs = replace(inputs, job=job.updated(training={"mixed_precision_param": "float32"}))
     model = Decoder(inputs.architecture, job.lora, TensorParallel())
     model.to(torch.bfloat16 if bfloat16 else torch.float32).allocate(torch.device(hardware.kind))
     weights = {name: Shard.whole(weight.detach()) for name, weight in model.named_parameters()}
