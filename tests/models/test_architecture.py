@@ -31,6 +31,14 @@ LLAMA = {"model_type": "llama", **SHAPE}
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers: .* 4096"),
+        ({"vocab_size": 10**30}, "vocab_size"),
+        ({"rope_theta": float("inf")}, "rope_theta"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"rope_scaling": {"type": "linear", "factor": float("nan")}}, "factor must be a number"),
+        ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "factor must be a number"),
+        ({"rope_scaling": 4}, "rope_scaling must be a table"),
+        ({"model_type": ["llama"]}, "model_type must be text"),
     ],
 )
 def test_what_the_decoder_lacks_is_refused_by_name(fields, named):
@@ -41,6 +49,8 @@ def test_what_the_decoder_lacks_is_refused_by_name(fields, named):
 def test_a_misspelt_override_gets_the_nearest_field():
     with pytest.raises(JobError, match="Did you mean num_hidden_layers"):
         read_architecture(LLAMA, {"num_layers": 8})
+    with pytest.raises(JobError, match=r"not a field of the config\. The fields are .*hidden_size"):
+        read_architecture(LLAMA, {"depth": 8})
 
 
 def test_both_spellings_of_rope_mean_the_same_and_either_overrides_the_other():

@@ -1,6 +1,9 @@
 """Write a checkpoint as a Hugging Face model or a PEFT adapter.
 
-It runs in one process on the CPU, whatever layout saved the checkpoint, and prints the folders.
+    titanlite export job.toml --step best --merge
+
+It runs in one process on the CPU, whichever devices saved the checkpoint, and prints the folders
+that it wrote.
 """
 
 import argparse

@@ -1,6 +1,8 @@
-"""Print the model's answer to a prompt, or to a row put through the job's templates.
+"""Print the trained model's answer to a prompt or to a row of data.
 
-It takes the likeliest token each time, unless given --temperature, --top-k or --top-p.
+    titanlite generate job.toml --prompt "How do I resume a run?"
+
+It always takes the likeliest next token, unless you give --temperature, --top-k or --top-p.
 """
 
 import argparse
@@ -100,10 +102,10 @@ def _print_as_they_come(tokens: Iterator[int], decode: Callable[[list[int]], str
 
 
 def _row(text: str) -> dict[str, Any]:
-    from titanlite.data.reading.formats import JSON  # As in training, 1.50 stays 1.50.
+    from titanlite.data.reading.json_files import parse_json  # As in training, 1.50 stays 1.50.
 
     with suppress(ValueError):
-        if isinstance(row := JSON.decode(text), dict):
+        if isinstance(row := parse_json(text), dict):
             return row
     raise argparse.ArgumentTypeError(f"""expected an object like '{{"name": "x"}}', not {text}""")
 

@@ -1,9 +1,9 @@
 """The decoder's shape and switches, read from a Hugging Face config."""
 
 import difflib
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from titanlite.errors import JobError
 
@@ -42,6 +42,24 @@ _FIXED = {
     "is_causal": True,
 }
 
+# The upper limits are far above any published model's, so that only a mistake passes them.
+Count = Annotated[int, Field(gt=0, le=2**12)]
+Width = Annotated[int, Field(gt=0, le=2**20)]
+Tokens = Annotated[int, Field(gt=0, le=2**31)]
+_ROPE_NUMBERS = (
+    *("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+)
+# The fields that are read before pydantic has checked the config.
+_TYPES = {
+    "model_type": (str, "text"),
+    "architectures": (list, "a list"),
+    "layer_types": (list, "a list"),
+    "num_hidden_layers": (int, "a whole number"),
+    "rope_scaling": (dict, "a table"),
+    "rope_parameters": (dict, "a table"),
+}
+
 
 class Architecture(BaseModel):
     """A `config.json`. Fields that do not affect the computation ride along to the export."""
@@ -49,22 +67,22 @@ class Architecture(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", protected_namespaces=())
 
     model_type: str
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    initializer_range: PositiveFloat = 0.02
-    rope_theta: PositiveFloat = 10000.0
+    vocab_size: Annotated[int, Field(gt=0, le=2**24)]
+    hidden_size: Width
+    intermediate_size: Width
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    max_position_embeddings: Tokens = 2048
+    rms_norm_eps: Annotated[float, Field(gt=0, le=1)] = 1e-6
+    initializer_range: Annotated[float, Field(gt=0, le=10)] = 0.02
+    rope_theta: Annotated[float, Field(gt=1, le=1e30)] = 10000.0
     rope_scaling: dict[str, Any] | None = None
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: PositiveInt | None = None
+    sliding_window: Tokens | None = None
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
@@ -110,8 +128,14 @@ def read_architecture(
     overrides = overrides or {}
     known = {*Architecture.model_fields, *_FIXED, *config, "rope_parameters"}
     for key in overrides.keys() - known:
-        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
-        raise JobError(f"model.config.{key} is not a field of {origin}. Did you mean {nearest}?")
+        near = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+        fields_known = f"The fields are {', '.join(sorted(Architecture.model_fields))}."
+        advice = f"Did you mean {near[0]}?" if near else fields_known
+        raise JobError(f"model.config.{key} is not a field of {origin}. {advice}")
+    for key, (kind, words) in _TYPES.items():
+        for value in (config.get(key), overrides.get(key)):
+            if value is not None and not isinstance(value, kind):
+                raise JobError(f"{origin}, with [model.config]: {key} must be {words}.")
 
     fields = _one_rope_spelling(config)
     if "num_hidden_layers" in overrides and fields.get("layer_types"):
@@ -131,6 +155,7 @@ def read_architecture(
         faults = [f"{fault['loc'][0]}: {fault['msg'].lower()}" for fault in error.errors()]
         raise JobError(f"{origin}, with [model.config]: {'; '.join(faults)}.") from None
     _check_shapes(architecture, origin)
+    _check_rope(architecture.rope_scaling or {}, origin)
     return architecture
 
 
@@ -164,10 +189,10 @@ def _unsupported(fields: dict[str, Any]) -> list[str]:
     missing += [
         f"the class {name} (it has {CLASSES[family]})"
         for name in fields.get("architectures") or []
-        if name.lower() != CLASSES[family].lower()
+        if str(name).lower() != CLASSES[family].lower()
     ]
     if rope := fields.get("rope_scaling"):
-        kind = rope["rope_type"]
+        kind = rope["rope_type"] and str(rope["rope_type"])
         if kind not in _ROPE_TYPES:
             missing.append(f"the RoPE type {kind!r} (it has {', '.join(_ROPE_TYPES)})")
         missing += [
@@ -175,9 +200,19 @@ def _unsupported(fields: dict[str, Any]) -> list[str]:
             for key in _ROPE_TYPES.get(kind, [])
             if rope.get(key) is None
         ]
-    if family == "mistral" and len(set(fields.get("layer_types") or [])) > 1:
+    if family == "mistral" and len({*map(str, fields.get("layer_types") or [])}) > 1:
         missing.append("Mistral with mixed layer_types")
     return missing
+
+
+def _check_rope(scaling: dict[str, Any], origin: str) -> None:
+    for key in _ROPE_NUMBERS:
+        value, least = scaling.get(key), 0 if key.startswith("mscale") else 1e-6
+        if value is not None and not (isinstance(value, int | float) and least <= value <= 2**31):
+            raise JobError(f"{origin}: RoPE's {key} must be a number from {least} to {2**31}.")
+    llama3 = scaling.get("rope_type") == "llama3"
+    if llama3 and scaling["low_freq_factor"] > scaling["high_freq_factor"]:
+        raise JobError(f"{origin}: RoPE's low_freq_factor must not exceed its high_freq_factor.")
 
 
 def _check_shapes(model: Architecture, origin: str) -> None:
