@@ -69,7 +69,8 @@ def guarded(function: Callable[[], int | None]) -> int:
 def _run_command(argv: list[str]) -> int | None:
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     if not argv or argv[0] not in names:
-        return _run_without_command(argv, names)
+        _run_without_command(argv, names)
+        return 0
     command = _command(argv[0])
     parser = _parser(f"titanlite {argv[0]}", command.__doc__)
     if hasattr(command, "add_arguments"):

@@ -18,7 +18,6 @@ from titanlite.checkpoints.catalog import Saved
 from titanlite.checkpoints.identity import (
     CompareData,
     differences,
-    identity,  # noqa: F401
     matching_paths,
     with_pinned_values,
 )
@@ -92,7 +91,7 @@ class RunFolder:
     @contextmanager
     def claim(
         self,
-        identity: dict[str, Any],  # noqa: F811
+        identity: dict[str, Any],
         compare_data: CompareData | None = None,
     ) -> Iterator[None]:
         """Lock the folder for this run. Inside the block, any checkpoint in it is this job's."""

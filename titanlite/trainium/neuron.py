@@ -43,8 +43,8 @@ class NeuronDevice(Device):
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
         """Does nothing: the Neuron runtime has its own timeouts."""
 
-    def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        # Ignore `whole_rows`. It varies with the data, and each value would compile a graph.
+    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+        # Ignore `span`. It varies with the data, and each value would compile a graph.
         seq_len = self.job.training.seq_len
         if not self.job.data.isolate_documents and (window or seq_len) >= seq_len:
             return WholeRows(seq_len)

@@ -18,12 +18,6 @@ from titanlite.trainium.environment import neuron_environment
 TOOL = "neuron_parallel_compile"
 
 
-def compile_only(job: Job, argv: Sequence[str], rehearse: Callable[[], None]) -> int:
-    from titanlite.launcher import launch
-
-    return precompile(job, argv, lambda: launch(job, argv, rehearse))
-
-
 def precompile(job: Job, argv: Sequence[str], run_trial_steps: Callable[[], int]) -> int:
     """Call `run_trial_steps`, which is what `titanlite *argv` does, and return the exit status.
 

@@ -108,8 +108,8 @@ class XlaDevice(Device):
 
         return ZeroOne(model, self.job, mesh, self.torch, library_zero)
 
-    def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        # Ignore `whole_rows`. It varies with the data, and each value would compile a graph.
+    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+        # Ignore `span`. It varies with the data, and each value would compile a graph.
         seq_len = self.job.training.seq_len
         if self.flash and (window or seq_len) >= seq_len:
             from titanlite.trainium.library import Flash
