@@ -13,12 +13,13 @@ from titanlite.data.corpus import Corpus, open_corpus
 from titanlite.devices import Device, find_hardware, open_device
 from titanlite.errors import JobError, RunError
 from titanlite.launch.ranks import Rank, find_rank
-from titanlite.models.pretrained import base_fingerprint
+from titanlite.models.source import base_fingerprint
 from titanlite.parallel.peers import Peers
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.layouts import check_layout
 from titanlite.planning.length import with_length
 from titanlite.planning.rates import with_measured_rates
+from titanlite.training.new_tokens import with_new_tokens
 from titanlite.training.out_of_memory import after_restarts, is_out_of_memory
 from titanlite.trainium.checks import for_trainium
 
@@ -81,9 +82,10 @@ def _settle(job: Job, rank: Rank, training: bool) -> tuple[Inputs, Corpus, Plan,
     inputs = replace(inputs, job=job)
     if training:
         _check_fit(plan)
+    inputs = with_new_tokens(inputs, corpus)
     tokenizer = inputs.tokenizer.fingerprint if inputs.tokenizer else None
     identity = identity_of(
-        job,
+        inputs.job,
         model,
         data=corpus.fingerprint,
         tokenizer=tokenizer,
