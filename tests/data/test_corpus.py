@@ -196,6 +196,7 @@ def test_a_stream_stops_when_its_file_changes(tmp_path, change):
     with pytest.raises(JobError, match=r"a\.jsonl was changed or removed"):
         for _ in range(10):
             next(steps)
+    assert corpus.files_fingerprint  # The run can still save its step.
 
 
 def test_a_resume_notices_an_edit_in_the_middle_of_a_stream(tmp_path):

@@ -43,6 +43,8 @@ class Corpus:
     job: Job
     training: Sequence[DataSet]
     validation: Sequence[DataSet]
+    files_fingerprint: str
+    """Identifies the bytes of the training files, and the version of the code that reads them."""
     has_answers: bool
     """Whether the validation set has conversations, so that accuracy means something."""
     chat_token_ids: list[int]
@@ -66,11 +68,6 @@ class Corpus:
     def fingerprint(self) -> str:
         """Identifies the training tokens."""
         return "+".join(part.fingerprint for part in self.training)
-
-    @cached_property
-    def files_fingerprint(self) -> str:
-        """Identifies the training files' bytes, and the version of the code that reads them."""
-        return f"{VERSION}:{digest([part.source.files_hash for part in self.training])}"
 
     def compare(
         self, fingerprint: str, files_fingerprint: str | None, saved_at: float
@@ -305,6 +302,7 @@ def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpu
         job,
         training,
         validation,
+        files_fingerprint=f"{VERSION}:{digest([source.files_hash for source in sources])}",
         has_answers=any(answers),
         chat_token_ids=[token for token in added if any(token in u.conversations for u in used)],
         added_input_ids=[token for token in added if any(token in u.inputs for u in used)],

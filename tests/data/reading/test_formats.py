@@ -277,6 +277,10 @@ def test_a_text_file_is_one_document_up_to_the_limit(read, monkeypatch):
     assert values(read("a.txt", data)) == [{"text": "one\n\ntwo\n"}, {"text": "three\n"}]
 
 
+def test_the_cursor_after_a_document_counts_line_feeds_as_in_stored_runs(read):
+    assert read("a.txt", b"a\rb\r\nc\nd")[0].after == (8, 2)
+
+
 def test_a_json_column_is_parsed_once(read):
     cells = pa.array(['{"content": "123", "n": null}', '"text"'], pa.json_())
     sink = io.BytesIO()

@@ -27,9 +27,9 @@ class DataFile:
     options: ReadOptions
 
     @property
-    def identity(self) -> tuple[str, str | None]:
+    def identity(self) -> tuple[str, str]:
         """The same for any two paths to the same rows."""
-        return os.path.realpath(self.name), self.options.sheet
+        return os.path.realpath(self.name), repr(self.options)
 
     def open(self) -> IO[bytes]:
         return Path(self.name).open("rb")

@@ -269,7 +269,7 @@ def has_splits(dataset: str) -> bool:
     return is_hub_id(dataset) or Path(dataset).expanduser().is_dir()
 
 
-def file_identities(sources: Sequence[Source]) -> set[tuple[str, str | None]]:
+def file_identities(sources: Sequence[Source]) -> set[tuple[str, str]]:
     return {file.identity for source in sources for file in source.files}
 
 

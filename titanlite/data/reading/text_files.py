@@ -90,6 +90,9 @@ def next_text(file: TextFile, sample_by: str) -> str:
     while file.offset - start <= LONGEST_DOCUMENT and (line := file.whole_line()):
         ends_paragraph = sample_by == "paragraph" and text.tell() and line[0] in "\r\n"
         text.write(line)
+        # The cursor seeds a stream's packing. Stored runs counted only line feeds in a document.
+        if sample_by == "document" and file.is_utf8 and not line.endswith("\n"):
+            file.line_number -= 1
         if sample_by == "line" or ends_paragraph:
             break
     return text.getvalue()
