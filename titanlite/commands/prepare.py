@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(job: Job, args: argparse.Namespace) -> None:
     from titanlite.assemble import open_inputs
     from titanlite.data.corpus import open_corpus
-    from titanlite.launch.launcher import rank_count
+    from titanlite.launcher import rank_count
     from titanlite.planning.length import with_length
     from titanlite.watch.summary import show_summary
 

@@ -20,8 +20,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from titanlite.cores import allowed_cores
 from titanlite.errors import RunError
-from titanlite.launch.ranks import allowed_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -77,3 +77,35 @@ def call(name, arguments):
 
 def result(content):
     return {"role": "tool", "content": content, "tool_call_id": "call7"}
+
+
+# The prompt opens a reasoning block, and finished answers lose their reasoning, as in DeepSeek-R1.
+OPEN_THINK = (
+    turns("{{ m.content.split('</think>')[-1] }}" + _CALLS)
+    + "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"
+)
+
+# Nothing ends a turn but the start of the next, as in GLM.
+NO_END = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}" + _CALLS + "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+# One token ends the reasoning and earlier answers, and another the last answer, as in gpt-oss.
+CHANNELS = """\
+{%- for m in messages %}<|{{ m.role }}|>
+  {%- if m.thinking and loop.last %}(think){{ m.thinking }}<|eom|><|assistant|>{% endif %}
+  {{- m.content }}CALLS
+  {%- set is_final = loop.last and m.role == "assistant" %}
+  {{- "<|call|>" if m.tool_calls else "</s>" if is_final else "<|eom|>" }}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{% endif %}""".replace("CALLS", _CALLS)
+
+# Plain text, with no token anywhere.
+TRANSCRIPT = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content + '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+# An answer shows its calls or its text but never both, as in Llama 3.1.
+CALLS_OR_TEXT = _TOOLS + turns("{{ '' if m.tool_calls else m.content }}" + _CALLS) + _ASK

@@ -19,8 +19,22 @@ class Pair:
         self.encoder = Encoder(DataFormat(**format), self.tokenizer, self.tokenizer.vocab_size)
         self.theirs = AutoTokenizer.from_pretrained(folder)
 
+    def examples(self, **values):
+        return self.encoder.encode([Row(values, "rows.jsonl, line 7")])
+
     def example(self, **values):
-        return self.encoder.encode([Row(values, "rows.jsonl, line 7")])[0]
+        [example] = self.examples(**values)
+        return example
+
+    def shown(self, **values):
+        """The text of each example, with brackets around what is trained."""
+        texts = []
+        for example in self.examples(**values):
+            pairs = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
+            runs = itertools.groupby(pairs, lambda pair: pair[1] != -100)
+            parts = [(on, self.theirs.decode([token for token, _ in run])) for on, run in runs]
+            texts.append("".join(f"⟦{text}⟧" if on else text for on, text in parts))
+        return texts
 
     def text(self, example):
         return self.theirs.decode(example.input_ids)

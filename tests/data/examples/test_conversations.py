@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -14,7 +15,8 @@ from titanlite.tokenizers.load import load_tokenizer
 
 END = "<|im_end|>"
 TALK = [system("Be brief"), user("Say yes"), answer("yes"), user("Again"), answer("yes, yes")]
-TOOLS = [{"name": "weather", "parameters": {"city": {"type": "string", "default": None}}}]
+SCHEMA = {"name": "weather", "parameters": {"city": {"type": "string", "default": None}}}
+TOOLS = [{"type": "function", "function": SCHEMA}]
 WEATHER = call("weather", {"city": "Zürich <b>"})
 WRITTEN = '<call>{"name": "weather", "arguments": {"city": "Zürich <b>"}}</call>'
 CALLING = [user("Rain?"), answer("", tool_calls=[WEATHER]), result("wet"), answer("Yes")]
@@ -33,22 +35,26 @@ ENDINGS = {
 @pytest.mark.parametrize("name", ENDINGS)
 def test_every_answer_is_trained_with_its_end_and_nothing_else(name, tmp_path):
     pair, end = Pair(tmp_path, getattr(templates, name)), ENDINGS[name]
-    assert pair.checked(TALK) == ["yes" + end, "yes, yes" + end]
+    talk = TALK[1:] if name == "BRACKETS" else TALK  # Its system message is tested below.
+    assert pair.checked(talk) == ["yes" + end, "yes, yes" + end]
     assert pair.checked([*TALK[1:3], user("Unanswered")]) == ["yes" + end]
-    assert pair.checked([user(""), answer(""), user("?"), answer("no")]) == [end, "no" + end]
+    assert pair.checked([user(""), answer("?"), user("?"), answer("no")]) == ["?" + end, "no" + end]
     assert pair.theirs.decode(pair.encoder.stop_ids[0]) == end
 
 
 @pytest.mark.parametrize("name", ENDINGS)
 def test_spans_hold_for_awkward_text_and_users_who_quote_the_template(name, tmp_path):
     """With a token for each byte, the trained text is exactly the answers."""
-    load_tokenizer("bytes").save(tmp_path, getattr(templates, name).replace("</s>", "<end>"))
+    tokenizer = copy.deepcopy(load_tokenizer("bytes"))
+    tokenizer.backend.add_special_tokens([END, "<end>"])
+    tokenizer.save(tmp_path, getattr(templates, name).replace("</s>", "<end>"))
     pair, choose = Pair(tmp_path), random.Random(0)
     end = {"NUMBERED": "<end>", "BRACKETS": "<|end_of_text|>"}.get(name, END)
     written = {"TRIMMING": str.strip, "SWITCHED": str.rstrip}.get(name, str)
     bits = ["yes", " ", "\n", "é🙂", "{{ 7*7 }}", "<b>", "x" + end + "\n" + HEADER + "x", "[/Q]x"]
     for _ in range(60):
         texts = ["".join(choose.choices(bits, k=choose.randint(0, 4))) for _ in range(6)]
+        texts[1::2] = [text if text.strip() else text + "." for text in texts[1::2]]
         messages = [(user, answer)[index % 2](text) for index, text in enumerate(texts)]
         assert pair.checked(messages) == [written(text) + end for text in texts[1::2]]
 
@@ -77,30 +83,40 @@ def test_train_on_all_trains_every_token(tmp_path):
     assert not example.splittable
 
 
-def test_a_dropped_system_message_is_counted(tmp_path):
-    pair = Pair(tmp_path, templates.BRACKETS)
-    assert pair.example(messages=TALK).dropped_text
-    assert not pair.example(messages=TALK[1:]).dropped_text
-    assert not pair.example(messages=TALK[:4]).dropped_text
-    assert pair.checked(TALK[:4]) == ["yes</s>"]
+def test_a_system_message_that_only_prompts_hold_is_trained_with_every_answer(tmp_path):
+    assert Pair(tmp_path, templates.BRACKETS).shown(messages=TALK) == [
+        "<s>[Q]Be brief. Say yes[/Q]⟦yes</s>⟧",
+        "<s>[Q]Say yes[/Q]yes</s>[Q]Be brief. Again[/Q]⟦yes, yes</s>⟧",
+    ]
 
 
-def test_trimmed_white_space_is_not_dropped_text_but_unrendered_tools_are(tmp_path):
+def test_white_space_may_be_trimmed_but_tools_must_be_shown(tmp_path):
     pair = Pair(tmp_path, templates.TRIMMING)
-    assert not pair.example(messages=[user(" a\n"), answer("\nb ")]).dropped_text
-    assert pair.example(messages=TALK, tools=TOOLS).dropped_text
+    assert pair.checked([user(" a\n"), answer("\nb ")]) == ["b" + END]
+    with pytest.raises(JobError, match=r"line 7: .*does not render the tools.*Qwen/Qwen2.5"):
+        pair.example(messages=TALK, tools=TOOLS)
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning", None])
-def test_the_last_reasoning_is_trained_and_dropped_reasoning_is_counted(field, tmp_path):
+def test_reasoning_that_later_prompts_drop_is_trained_in_an_example_of_its_own(field, tmp_path):
     def reasoned(why, text):
         return answer(text, **{field: why}) if field else answer(f"<think>\n{why}</think>\n{text}")
 
     pair = Pair(tmp_path, templates.THINKING)
     messages = [user("a"), reasoned("first", "one"), user("b"), reasoned("second", "two")]
-    assert pair.checked(messages) == ["one" + END, "<think>second</think>two" + END]
-    assert pair.example(messages=messages).dropped_text
-    assert not pair.example(messages=messages[2:]).dropped_text
+    first, second = pair.examples(messages=messages)
+    assert pair.trained(first) == ["<think>first</think>one" + END]
+    assert pair.trained(second) == ["<think>second</think>two" + END]
+    assert second.input_ids.tolist() == pair.reference(messages)
+
+
+def test_train_on_all_keeps_all_reasoning_and_trains_the_history_once(tmp_path):
+    messages = [user("a"), answer("1", thinking="x"), user("b"), answer("2", thinking="y")]
+    start = f"<|im_start|>user\na{END}\n{HEADER}"
+    assert Pair(tmp_path, templates.THINKING, train_on="all").shown(messages=messages) == [
+        f"⟦{start}<think>x</think>1{END}⟧",
+        f"{start}⟦1{END}\n<|im_start|>user\nb{END}\n{HEADER}<think>y</think>2{END}\n⟧",
+    ]
 
 
 def test_the_empty_think_block_is_trained_unless_the_prompt_holds_it(tmp_path):
@@ -129,9 +145,10 @@ def test_templates_see_the_jobs_date(tmp_path):
 )
 def test_tool_calls_are_trained_and_results_are_not(name, after_call, end, tmp_path):
     pair = Pair(tmp_path, getattr(templates, name))
-    assert pair.checked(CALLING * 2, TOOLS) == [WRITTEN + after_call, "Yes" + end] * 2
+    tools = TOOLS if name == "WITH_TOOLS" else None
+    assert pair.checked(CALLING * 2, tools) == [WRITTEN + after_call, "Yes" + end] * 2
     both = answer("Looking.", tool_calls=[WEATHER, call("echo", {"text": after_call})])
-    [trained] = pair.checked([user("Rain?"), both], TOOLS)
+    [trained] = pair.checked([user("Rain?"), both], tools)
     echo = f'<call>{{"name": "echo", "arguments": {{"text": "{after_call}"}}}}</call>'
     assert trained == "Looking." + WRITTEN + echo + after_call
     assert pair.tokenizer.added[after_call] in pair.encoder.stop_ids
@@ -145,15 +162,19 @@ def test_a_result_of_any_type_reaches_the_template_as_written(content, tmp_path)
     assert pair.checked(messages, TOOLS) == [WRITTEN + END, "Yes" + END]
 
 
-def test_an_answer_is_trained_though_its_reasoning_is_dropped_and_it_is_only_a_tag(tmp_path):
+def test_reasoning_that_the_template_does_not_know_is_written_in_think_tags(tmp_path):
     messages = [user("a"), answer("<yes>", reasoning_content="why"), user("b"), answer("c")]
-    assert Pair(tmp_path, templates.PLAIN).checked(messages) == ["<yes>" + END, "c" + END]
+    pair = Pair(tmp_path, templates.PLAIN)
+    assert [pair.trained(example) for example in pair.examples(messages=messages)] == [
+        ["<think>\nwhy\n</think>\n\n<yes>" + END],
+        ["c" + END],
+    ]
 
 
-def test_turns_that_the_template_leaves_out_are_counted(tmp_path):
+def test_answers_that_the_template_forgets_later_are_still_trained(tmp_path):
     pair = Pair(tmp_path, templates.PLAIN.replace("in messages", "in messages[-2:]"))
-    assert pair.checked(TALK) == ["yes, yes" + END]
-    assert pair.example(messages=TALK).dropped_text
+    trained = [pair.trained(example) for example in pair.examples(messages=TALK)]
+    assert trained == [["yes" + END], ["yes, yes" + END]]
 
 
 def test_json_text_is_parsed_once_and_nulls_are_empty(tmp_path):
@@ -175,6 +196,7 @@ def test_json_text_is_parsed_once_and_nulls_are_empty(tmp_path):
         {"messages": openai, "tools": [json.dumps(TOOLS[0])]},
         {"messages": json.dumps(openai), "tools": json.dumps(TOOLS)},
         {"conversations": sharegpt, "tools": json.dumps(TOOLS), "messages": None},
+        {"messages": CALLING, "functions": [SCHEMA]},
         {"prompt": CALLING[:1], "completion": CALLING[1:], "tools": TOOLS},
     ):
         assert pair.example(**row).input_ids.tolist() == expected
@@ -204,7 +226,8 @@ def test_one_bos_and_one_stop_token_when_the_text_has_them_too(tmp_path):
 
 
 NAMES_ONLY = templates.WITH_TOOLS.replace("call.function | tojson", "call.function.name")
-ENDLESS = templates.WITH_TOOLS.replace("<|im_end|>", "")
+NO_SYSTEM = templates.PLAIN.replace("in messages", "in messages if m.role != 'system'")
+NO_RESULTS = templates.WITH_TOOLS.replace("in messages", "in messages if m.role != 'tool'")
 
 
 @pytest.mark.parametrize(
@@ -212,8 +235,9 @@ ENDLESS = templates.WITH_TOOLS.replace("<|im_end|>", "")
     [
         (templates.PLAIN, CALLING, "does not render the tool call to weather"),
         (NAMES_ONLY, CALLING, "does not render the tool call to weather"),
-        (ENDLESS, CALLING, "cannot tell where message 2 starts and ends"),
-        (templates.REWRITING, TALK, "the answers cannot be found"),
+        (NO_SYSTEM, TALK, "does not render message 1, whose role is system"),
+        (NO_RESULTS, CALLING, "does not render message 3, whose role is tool"),
+        (templates.REWRITING, TALK, "does not render message 1"),
         ("{{ raise_exception('No system role') }}", TALK, "rejects .* No system role"),
         ("{{ messages.__class__.__mro__ }}", TALK, "unsafe"),
         ("{{ messages[0].clear() }}", TALK, "unsafe"),
@@ -238,20 +262,26 @@ def test_what_cannot_be_trained_stops_the_job_and_names_the_row(
         Pair(tmp_path, template).example(messages=messages)
 
 
-def test_another_models_template_is_used_with_a_notice(tmp_path, caplog):
+def test_an_ending_that_is_no_token_is_followed_by_the_stop_token(tmp_path, caplog):
     (tmp_path / "mine.jinja").write_text(templates.PLAIN.replace(END, "<|done|>"))
     pair = Pair(tmp_path / "model", templates.TRIMMING, chat_template=str(tmp_path / "mine.jinja"))
-    assert pair.trained(pair.example(messages=TALK[:3])) == ["yes<|done|>"]
+    assert pair.trained(pair.example(messages=TALK)) == ["yes<|done|>", "yes, yes<|done|></s>"]
+    assert pair.encoder.stop_ids == [pair.theirs.eos_token_id]
     assert "'<|done|>', which is not a token" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["WITH_TOOLS", "BRACKETS"])
-def test_a_longer_conversation_is_not_rendered_more_often(name, tmp_path, monkeypatch):
-    pair, render, calls = Pair(tmp_path, getattr(templates, name)), ChatTemplate.render, []
+def test_the_work_of_rendering_grows_only_as_fast_as_the_conversation(name, tmp_path, monkeypatch):
+    pair, render, sizes = Pair(tmp_path, getattr(templates, name)), ChatTemplate.render, []
+
+    def counted(self, conversation, *prompt):
+        sizes.append(len(conversation.messages))
+        return render(self, conversation, *prompt)
+
     pair.example(messages=CALLING)
-    monkeypatch.setattr(ChatTemplate, "render", lambda *args: calls.append(1) or render(*args))
-    assert len(pair.trained(pair.example(messages=CALLING * 100))) == 200
-    assert len(calls) == 3
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    assert len(pair.checked(CALLING * 100)) == 200
+    assert sum(sizes) < 8 * len(CALLING * 100)
 
 
 def openai_form(row):
@@ -267,9 +297,10 @@ def openai_form(row):
 def assert_samples_as_transformers(pair, samples, header, end, knows_tools):
     for name in ("sharegpt_plain.json", "sharegpt_tools.json"):
         for row in json.loads((samples / "data" / name).read_text()):
-            messages, tools = openai_form(row), json.loads(row.get("tools", "[]")) or None
-            if not knows_tools and any("tool_calls" in message for message in messages):
-                with pytest.raises(JobError, match=r"line 7: .*does not render the tool call"):
+            messages, tools = openai_form(row), json.loads(row.get("tools", "[]"))
+            tools = [{"type": "function", "function": schema} for schema in tools] or None
+            if tools and not knows_tools:
+                with pytest.raises(JobError, match=r"line 7: .*does not render the tool"):
                     pair.example(**row)
                 continue
             example = pair.example(**row)

@@ -1,163 +1,135 @@
-"""The spans of a rendered conversation that the assistant writes.
+"""Write one answer as the model must: after the prompt of inference, with all of its text.
 
-An answer starts where the generation prompt would end, and runs through the token that ends a
-turn. Both are learned from the template, by rendering tiny conversations, and are looked for only
-between the marked texts of the answer and its neighbours.
+Usually that is the difference between two renderings: the conversation up to the answer with the
+generation prompt, and the conversation including the answer. But many templates write a finished
+answer differently. DeepSeek-R1's prompt ends with `<think>`, and its finished answers have their
+reasoning removed. Then the answer is rendered with a marker for its text, to learn what the
+template writes around it, and the real reasoning and text take the marker's place.
 """
 
-import re
-from bisect import bisect_left
-from functools import cached_property
+from functools import cache
+from typing import NamedTuple
 
+from titanlite.data.examples import probes
 from titanlite.data.examples.chat import ChatTemplate
 from titanlite.data.examples.columns import RowError
-from titanlite.data.examples.marks import Located, locate
-from titanlite.data.examples.messages import Conversation, Message
-from titanlite.tokenizers.tokenizer import Span, Tokenizer
-
-_ID = "123456789"
-_SYSTEM = {"role": "system", "content": "Rules"}
-_USER = {"role": "user", "content": "Question"}
-_ANSWER = {"role": "assistant", "content": "Answer"}
-_FUNCTION = {"name": "function", "arguments": {"key": "ARGUMENT"}}
-_CALLS = [{"type": "function", "id": _ID, "function": _FUNCTION}]
-_CALL = {"role": "assistant", "content": "", "tool_calls": _CALLS}
-_RESULT = {"role": "tool", "content": "Result", "tool_call_id": _ID, "name": "function"}
-_ENDING_WITH: dict[str, list[Message]] = {
-    "system": [_SYSTEM],
-    "user": [_USER],
-    "assistant": [_USER, _ANSWER],
-    "tool": [_USER, _CALL, _RESULT],
-}
-# Up to the first tag, what follows a tool's result differs by row: a quote, a brace, the call's id.
-_AFTER_A_RESULT = re.compile(r"^[^<\[]*(?=[<\[])")
-_LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s]+>")
+from titanlite.data.examples.endings import Endings
+from titanlite.data.examples.labels import shared_length
+from titanlite.data.examples.messages import REASONING_KEYS, Conversation, Message
+from titanlite.data.examples.reasoning import ReasoningTags
 
 
-class AnswerFinder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._template = template
-        added = tokenizer.backend.get_added_tokens_decoder().values()
-        self._special = _any_of([token.content for token in added if token.special])
-        self._lead_ins: dict[str, list[str]] = {}
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    """It includes the token that ends the turn."""
 
-    def spans(self, conversation: Conversation, located: Located) -> list[Span]:
-        """One span for each assistant message that is rendered and has no `weight` of 0."""
-        messages = conversation.messages
-        # Where the next text stands. A system message may have been moved, so it bounds nothing.
-        limits = [len(located.text)] * len(messages)
-        for index in range(len(messages) - 1, 0, -1):
-            own = located.first[index] if messages[index]["role"] != "system" else []
-            limits[index - 1] = own[0] if own else limits[index]
 
-        spans, cursor = [], 0
-        for index, message in enumerate(messages):
-            own = located.first[index]
-            if message["role"] != "assistant":
-                cursor = max(cursor, own[-1]) if own and own[-1] <= limits[index] else cursor
-            elif found := self._answer(conversation, located, index, cursor, limits[index]):
-                start, ending = found
-                spans += [(start, ending.end())] if message.get("weight") != 0 else []
-                cursor = ending.start()
-            elif own or "tool_calls" in message or index not in located.dropped:
-                raise RowError(
-                    f"cannot tell where message {index + 1} starts and ends in what the chat "
-                    "template renders. Name another in data.chat_template."
-                )
-        return spans
+class AnswerWriter:
+    def __init__(self, template: ChatTemplate, endings: Endings, tags: ReasoningTags) -> None:
+        self._template, self._endings, self._tags = template, endings, tags
+        self._shows_all_text = cache(self._probe_all_text)
 
-    def _answer(
-        self, conversation: Conversation, located: Located, index: int, cursor: int, limit: int
-    ) -> tuple[int, re.Match] | None:
-        """Where an answer starts, and the match of what ends it."""
-        text, own, messages = located.text, located.first[index], conversation.messages
-        window = (text, cursor, own[0] if own else limit)
-        lead_in = _any_of(self._usual_lead_ins(messages[index - 1]["role"] if index else ""))
-        opening = lead_in.search(*window)
-        if opening is None and index:  # A header may depend on its place, as a numbered one does.
-            previous = messages[index - 1] | (
-                {} if located.first[index - 1] else {"content": "Text"}
+    def turn(self, conversation: Conversation, index: int, rendered: str | None = None) -> Turn:
+        """`rendered` is the rendering of the messages through `index`, if the caller has it."""
+        history, message = conversation.messages[:index], conversation.messages[index]
+        try:
+            prompt = self._template.render(conversation.with_messages(history), True)
+        except RowError:
+            if any(earlier["role"] == "user" for earlier in history):
+                raise
+            return self._greeting(conversation, index)
+        if not history:
+            return self._greeting(conversation, index)
+        return Turn(prompt, self.answer(conversation, history, prompt, message, rendered))
+
+    def answer(
+        self,
+        conversation: Conversation,
+        history: list[Message],
+        prompt: str,
+        message: Message,
+        rendered: str | None = None,
+    ) -> str:
+        """`message` as it continues `prompt`, which is the generation prompt after `history`."""
+        if rendered is None:
+            rendered = self._template.render(conversation.with_messages([*history, message]))
+        if rendered.startswith(prompt):
+            text = rendered[len(prompt) :]
+            if self._holds_all_text(text, message):
+                return self._endings.close(text, "tool_calls" in message)
+        elif not rendered.startswith(prompt.removesuffix(self._tags.prefill(prompt))):
+            # The answer changes how the history is rendered: Mistral's system message vanishes.
+            alone = [probes.question()]
+            if history != alone:
+                own = self._template.render(conversation.with_messages(alone), True)
+                if self._tags.prefill(own) == self._tags.prefill(prompt):
+                    return self.answer(conversation, alone, own, message)
+        return self._build(conversation, history, prompt, message)
+
+    def _holds_all_text(self, text: str, message: Message) -> bool:
+        content, reasoning = message["content"], message.get("reasoning_content", "").strip()
+        has_calls = "tool_calls" in message
+        # A short text can be found by chance, so the template must also pass a test with markers.
+        if (reasoning or has_calls) and not self._shows_all_text(
+            bool(content.strip()), bool(reasoning), has_calls
+        ):
+            return False
+        if content not in text and not all(piece in text for piece in self._tags.pieces(content)):
+            return False
+        return reasoning in text
+
+    def _probe_all_text(self, has_content: bool, has_reasoning: bool, has_calls: bool) -> bool:
+        message = probes.answer(probes.ANSWER * has_content, has_reasoning, int(has_calls))
+        text = self._template.probe([probes.question(), message])
+        return probes.ANSWER * has_content in text and probes.REASONING * has_reasoning in text
+
+    def _build(
+        self, conversation: Conversation, history: list[Message], prompt: str, message: Message
+    ) -> str:
+        content, has_calls = message["content"], "tool_calls" in message
+        marked = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        marked["content"] = probes.ANSWER if content.strip() or not has_calls else ""
+        frame = self._frame(conversation, history, prompt, marked)
+        if frame is None:
+            alone = [probes.question()]
+            own = self._template.render(conversation.with_messages(alone), True)
+            rendered = self._template.render(conversation.with_messages([*alone, marked]))
+            frame = rendered[shared_length([own, rendered]) :]
+        frame = self._endings.close(self._tags.without_empty_block(frame), has_calls)
+
+        prefill, reasoning = self._tags.prefill(prompt), message.get("reasoning_content", "")
+        before, found, after = frame.partition(probes.ANSWER)
+        if not found and not has_calls:
+            raise RowError(
+                "the chat template does not show the text of an answer. "
+                "Name another in data.chat_template."
             )
-            history = Conversation([*messages[: index - 1], previous], conversation.tools)
-            opening = _any_of(self._lead_ins_after(history)).search(*window)
-        calls = [call["function"] for call in messages[index].get("tool_calls", ())]
-        # A call has no marks, so only a token can show where it ends: one that it does not quote.
-        if opening and (not calls or self.endings[0].strip()):
-            start = opening.end()
-            quoted = sum(len(self._ending.findall(repr(call))) for call in calls)
-            endings = list(self._ending.finditer(text, own[-1] if own else start, limit))
-            if len(endings) > quoted:
-                stop = endings[quoted].end()
-                low, high = (bisect_left(located.every, (place, 0)) for place in (start + 1, stop))
-                alone = all(owner == index for _, owner in located.every[low:high])
-                if alone and all(call["name"] in text[start:stop] for call in calls):
-                    return start, endings[quoted]
-        return None
+        if not found:  # The template shows only the calls, and the text goes before them.
+            before, after = "", ("\n" if content.strip() else "") + frame
+        if prefill and before.strip():  # The block must be closed before the template's own text.
+            return self._tags.write(prefill, reasoning, before + content.strip()) + after
+        return before + self._tags.write(prefill, reasoning, content.strip()) + after
 
-    def _usual_lead_ins(self, role: str) -> list[str]:
-        """What stands between the text of a message of this role and an answer's own."""
-        if role not in self._lead_ins:
-            if role:
-                self._lead_ins[role] = self._lead_ins_after(Conversation(_ENDING_WITH[role]))
-            else:  # No message: the header, without what ends the turn before it.
-                texts = self._usual_lead_ins("user")
-                headers = (self._ending.split(text, 1)[-1].lstrip() for text in texts)
-                self._lead_ins[role] = [header for header in headers if header]
-        return self._lead_ins[role]
+    def _frame(
+        self, conversation: Conversation, history: list[Message], prompt: str, marked: Message
+    ) -> str | None:
+        """What the template writes for `marked` after the answer's header."""
+        header = prompt.removesuffix(self._tags.prefill(prompt))
+        rendered = self._template.render(conversation.with_messages([*history, marked]))
+        return rendered[len(header) :] if rendered.startswith(header) else None
 
-    def _lead_ins_after(self, history: Conversation) -> list[str]:
-        """The generation prompt, and as much of it as earlier turns keep (Qwen3 keeps less)."""
-        count = len(history.messages)
-        if (whole := self._rest(history, count, True)) is None:
-            return []
-        later = Conversation([*history.messages, _ANSWER, _USER], history.tools)
-        kept, earlier = whole, self._rest(later, count, False) or ""
-        while not earlier.startswith(kept):
-            kept = kept[:-1]
-        texts = [whole, kept or whole]
-        is_result = history.messages[-1]["role"] == "tool"
-        return [_AFTER_A_RESULT.sub("", text) for text in texts] if is_result else texts
-
-    def _rest(self, conversation: Conversation, count: int, prompt: bool) -> str | None:
-        """What is rendered after the text of the first `count` messages."""
-        try:
-            located = locate(self._template, conversation, prompt)
-        except RowError:
-            return None
-        places = [place for place, owner in located.every if owner < count]
-        return located.text[places[-1] :] if places else None
-
-    @cached_property
-    def endings(self) -> list[str]:
-        """What ends the last answer; then, if they differ, an earlier one and a tool call."""
-        last = self._after("Answer", [_USER, _ANSWER])
-        endings = self._tokens(last)[:1] or [last.strip() or last]
-        earlier = self._after("Answer", [_USER, _ANSWER, _USER]).partition("Question")[0]
-        if endings[0] not in earlier:
-            endings += self._tokens(earlier)[:1]
-        call = self._after("ARGUMENT", [_USER, _CALL])
-        if not any(ending in call for ending in endings):
-            # Some templates write the next header whether or not they are asked to.
-            header = last.partition(endings[0])[2]
-            endings += self._tokens(call.removesuffix(header))[-1:]
-        return endings
-
-    @cached_property
-    def _ending(self) -> re.Pattern:
-        return _any_of(self.endings)
-
-    def _after(self, word: str, messages: list[Message]) -> str:
-        try:
-            _, found, tail = self._template.render(Conversation(messages)).rpartition(word)
-        except RowError:
-            return ""
-        return tail if found else ""
-
-    def _tokens(self, text: str) -> list[str]:
-        return self._special.findall(text) or _LOOKS_LIKE_A_TOKEN.findall(text)
-
-
-def _any_of(texts: list[str]) -> re.Pattern:
-    """Finds the earliest of the texts, and the longest where several start at once."""
-    choices = [re.escape(text) for text in sorted(texts, key=len, reverse=True)]
-    return re.compile("|".join(choices) if choices else "(?!)")
+    def _greeting(self, conversation: Conversation, index: int) -> Turn:
+        """Inference has no prompt for an answer before any question, so the rendering decides."""
+        messages, message = list(conversation.messages), conversation.messages[index]
+        if "tool_calls" in message:
+            raise RowError("the conversation starts with a tool call. Put a user's message first.")
+        messages[index] = probes.answer()
+        rendered = self._template.render(conversation.with_messages(messages))
+        prompt, _, rest = rendered.partition(probes.ANSWER)
+        space, found, _ = rest.partition(self._endings.answer or rest[:1] or " ")
+        ending = (space if found and space.isspace() else "") + self._endings.answer
+        content, reasoning = message["content"], message.get("reasoning_content", "")
+        if prompt + content not in self._template.render(conversation):
+            content = content.strip()
+        return Turn(prompt, self._tags.write("", reasoning, content) + ending)

@@ -1,11 +1,19 @@
-"""A row's cells as text, alone or through the job's Jinja templates."""
+"""Read a row's cells: as text, as the lists that they spell out, or through the job's templates."""
 
+import ast
 import json
+import re
 from typing import Any
 
 import jinja2
 
-from titanlite.data.examples.sandbox import Sandbox
+from titanlite.data.examples.sandbox import Sandbox, Template
+from titanlite.data.reading.json_files import parse_json
+
+MAX_PYTHON_TEXT = 2**22
+"""Characters. Python's parser takes a few hundred bytes of memory for each."""
+_LOOKS_LIKE_PYTHON = re.compile(r"""\s*[\[{(][\[{(\s]*(?:['"]|array\()""")
+_NUMPY_LINE_BREAK = re.compile(r"(?<=[})\]])\n (?=[{\[(]|array\()")
 
 
 class RowError(Exception):
@@ -13,7 +21,7 @@ class RowError(Exception):
 
 
 def as_text(value: Any) -> str:
-    """A cell as it was typed: null is empty, and JSON's lists, objects and switches stay JSON."""
+    """A cell as it was typed: null is empty, and lists, objects and booleans are JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool | list | dict):
@@ -24,32 +32,66 @@ def as_text(value: Any) -> str:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Lists and objects are often stored as JSON text, and a CSV file has no other way."""
+    """A list or an object that may be stored as text: as JSON, or as pandas writes it to CSV."""
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
+        return parse_json(value) if value.strip() else None
     except ValueError as error:
+        if len(value) <= MAX_PYTHON_TEXT and _LOOKS_LIKE_PYTHON.match(value):
+            try:
+                return _python_literal(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                pass
         raise RowError(f"{what} is not valid JSON ({error}).") from error
 
 
-def listed(values: dict[str, Any]) -> str:
+def _python_literal(text: str) -> Any:
+    """Nothing is run. NumPy prints arrays without commas, and inner ones as `array([...])`."""
+    tree = ast.parse(_NUMPY_LINE_BREAK.sub(", ", text.strip()), mode="eval")
+    return parse_json(json.dumps(ast.literal_eval(_UnwrapArrays().visit(tree))))
+
+
+class _UnwrapArrays(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell holds nothing, however the file's format spells that."""
+    return value is None or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
+
+
+def column_names(values: dict[str, Any]) -> str:
     return ", ".join(map(repr, values)) or "none"
 
 
-_JINJA = Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text)
+def failure_reason(error: Exception) -> str:
+    """Why a template failed. Some errors have no message of their own."""
+    if isinstance(error, RecursionError):
+        return "it calls itself without end, or the row is nested too deeply"
+    return f"{str(error) or type(error).__name__:.500}".rstrip(".")
+
+
+_SANDBOX = Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text)
 
 
 class ColumnTemplate:
     """One of `data.text`, `data.system`, `data.prompt` and `data.response`."""
 
     def __init__(self, key: str, source: str) -> None:
-        self._key = key
-        self._template = _JINJA.compiled(
+        self._key, self._source = key, source
+        self._words = set(re.findall(r"\w+", source))
+        self._template = Template(
+            _SANDBOX,
             source,
             f"data.{key} is not a valid Jinja template",
             "A column whose name has a space is {{ row['my column'] }}.",
         )
+
+    def mentions(self, column: str) -> bool:
+        return column in (self._words if column.isidentifier() else self._source)
 
     def render(self, values: dict[str, Any]) -> str:
         cells = {name: "" if value is None else value for name, value in values.items()}
@@ -57,6 +99,6 @@ class ColumnTemplate:
             return self._template.render({**cells, "row": cells})
         except Exception as error:  # A template can raise whatever Python can.
             raise RowError(
-                f"data.{self._key} fails: {str(error).rstrip('.')}. "
-                f"The row's columns are {listed(values)}."
+                f"data.{self._key} fails: {failure_reason(error)}. "
+                f"The row's columns are {column_names(values)}."
             ) from error

@@ -1,4 +1,4 @@
-"""Rows to examples: token ids, and which of them are trained."""
+"""Turn rows into examples: token ids, and which of them are trained."""
 
 import datetime
 import logging
@@ -12,13 +12,22 @@ import numpy as np
 from titanlite.cache import digest
 from titanlite.config.schema import DataFormat
 from titanlite.data.batch import IGNORE
-from titanlite.data.examples.answers import AnswerFinder
-from titanlite.data.examples.chat import ChatTemplate
+from titanlite.data.examples.chat import ChatTemplate, TemplateLimitError
 from titanlite.data.examples.columns import RowError
-from titanlite.data.examples.marks import check_calls, locate
+from titanlite.data.examples.labels import Labeller
 from titanlite.data.examples.messages import Conversation, Message
-from titanlite.data.examples.shapes import Document, Exchange, Ids, Shape, ShapeReader
+from titanlite.data.examples.shapes import (
+    STAND_IN,
+    Document,
+    Exchange,
+    Segments,
+    Shape,
+    ShapeReader,
+    system_message,
+)
 from titanlite.data.examples.tally import RowTally
+from titanlite.data.examples.token_rows import TokenRow
+from titanlite.data.examples.turns import TurnPlanner
 from titanlite.data.reading.rows import Row
 from titanlite.errors import JobError
 from titanlite.tokenizers.load import load_chat_template
@@ -33,9 +42,7 @@ class Example(NamedTuple):
     labels: np.ndarray
     """int32 and not shifted: the id where a token is trained, else `IGNORE`."""
     splittable: bool
-    """A document, which may continue in the next row."""
-    dropped_text: bool = False
-    """The chat template left some of the conversation out."""
+    """Whether it is a document, which may continue in the next sequence."""
     row: int = 0
     """Which of the rows given to `Encoder.encode` it was made from."""
 
@@ -45,11 +52,10 @@ class _Draft(NamedTuple):
 
     text: str
     spans: list[Span] | None
-    """The trained characters; `None` for all."""
-    framed: bool
-    """Whether the BOS and the stop token go around it. A chat template writes its own."""
+    """The trained characters, or None if all are trained."""
+    needs_bos_and_eos: bool
+    """A chat template writes its own."""
     splittable: bool = False
-    dropped_text: bool = False
 
 
 class Encoder:
@@ -86,126 +92,182 @@ class Encoder:
         """Every token that training ends an answer or a document with; an answer's comes first."""
         if self._tokenizer is None:
             return []
-        endings = self._answers.endings if self.chat_template else []
-        ids = [self.tokenizer.added.get(ending) for ending in endings]
-        return [
-            token for token in dict.fromkeys([*ids, self.tokenizer.eos_id]) if token is not None
-        ]
+        endings = self._planner.stop_tokens if self.chat_template else ()
+        return list(dict.fromkeys([*map(self.tokenizer.added.__getitem__, endings), self._eos]))
 
     def encode(self, rows: Sequence[Row], tally: RowTally | None = None) -> list[Example]:
-        """The examples of the rows, in order and however long. The rows are counted in `tally`."""
+        """The examples of the rows, in order and however long. The rows are counted in `tally`.
+
+        A conversation may give several examples, and a row without an answer gives none.
+        """
+        drafts: list[_Draft | Example] = []
+        row_numbers: list[int] = []
+        counted, unread = RowTally(len(rows)), set[str]()
+        train_all = self._format.train_on == "all"
+        try:
+            for number, row in enumerate(rows):
+                shape = self._shapes.read(row.values, unread)
+                own = self._drafts(shape, train_all, unread)
+                if not own:
+                    counted.unanswered += 1
+                    counted.first_unanswered = counted.first_unanswered or row.where
+                counted.split += len(own) > 1 and not isinstance(shape, TokenRow)
+                drafts += own
+                row_numbers += [number] * len(own)
+        except _ROW_FAULTS as error:
+            raise _at(row.where, error) from error
         if tally:
-            tally.add(RowTally(len(rows)))
-        drafts, everything = [], self._format.train_on == "all"
+            counted.unread = list(unread)
+            tally.add(counted)
         try:
-            for row in rows:
-                drafts.append(self._draft(self._shapes.read(row.values), everything))
-        except RowError as error:
-            raise JobError(f"{row.where}: {error}") from error
-        try:
-            return [one._replace(row=n) for n, one in enumerate(self._tokenize(drafts))]
-        except TypeError:  # What the tokenizer says to text that is not Unicode.
-            for row, draft in zip(rows, drafts, strict=True):
-                with _naming(row.where):
-                    _check_unicode(draft)
+            return self._tokenize(drafts, row_numbers)
+        except (TypeError, UnicodeError):  # What the tokenizer says to text that is not Unicode.
+            for number, draft in zip(row_numbers, drafts, strict=True):
+                if isinstance(draft, _Draft):
+                    with _naming(rows[number].where):
+                        _check_unicode(draft.text)
             raise
 
     def encode_prompt(
         self, prompt: str | None = None, row: dict | None = None, like: Row | None = None
     ) -> list[int]:
-        """The tokens that training puts before the answer to a user's turn, or to a row.
+        """The tokens that training puts before the answer to a user's message, or to a row.
 
-        `like` is a training row. If that is a document, the prompt starts one.
+        `like` is a training row, whose system message and tools go before `prompt`. If that row
+        is a document, `prompt` starts a document.
         """
         with _naming("--prompt" if row is None else "--row"):
             if row is None:
                 shape = self._shapes.turn(prompt or "", like.values if like else None)
             else:
                 shape = self._shapes.question(row)
-            if isinstance(shape, Ids):
-                untrained = np.flatnonzero(shape.labels == IGNORE)
-                return shape.input_ids[: untrained[-1] + 1 if len(untrained) else None].tolist()
-            draft = self._draft(shape, everything=False)
-            _check_unicode(draft)
-        assert isinstance(draft, _Draft)
-        start = draft.spans[-1][0] if draft.spans else len(draft.text)
-        # The stand-in answer stays after white space, whose tokens depend on what follows it.
-        text = draft.text if draft.text[start - 1 : start].isspace() else draft.text[:start]
-        [(ids, answer)] = self.tokenizer.encode_spans([text], [[(start, len(text))]])
-        return (self._bos if draft.framed else []) + ids[~answer].tolist() or self.stop_ids[-1:]
-
-    def _draft(self, shape: Shape, everything: bool) -> _Draft | Example:
-        if isinstance(shape, Document):
-            return _Draft(self._without_stop(self._without_bos(shape.text)), None, True, True)
-        if isinstance(shape, Ids):
-            labels = shape.input_ids if everything else shape.labels
-            return Example(shape.input_ids, labels, splittable=IGNORE not in shape.labels[1:])
-        if isinstance(shape, Exchange) and not self.chat_template:
-            prompt = self._without_bos(shape.plain_prompt)
-            text = prompt + self._without_stop(shape.response)
-            spans = None if everything else [self._with_space(text, len(prompt), len(text))]
-            return _Draft(text, spans, framed=True)
-        return self._chat(shape.conversation if isinstance(shape, Exchange) else shape, everything)
-
-    def _chat(self, conversation: Conversation, everything: bool) -> _Draft:
-        if not self.chat_template:
-            why = "data.chat is off" if self.tokenizer.chat_template else "the tokenizer has none"
-            raise RowError(
-                f"a conversation needs a chat template, but {why}. "
-                "Name a file or an instruct model's Hub id in data.chat_template."
-            )
-        conversation = self._without_frames(conversation)
-        check_calls(self._template, conversation)
-        located = locate(self._template, conversation)
-        text = located.text
-        tools = (tool.get("function", tool) for tool in conversation.tools or ())
-        dropped = bool(located.dropped) or any(str(t.get("name", "")) not in text for t in tools)
-        if everything:
-            return _Draft(text, None, framed=False, dropped_text=dropped)
-        if not (spans := self._answers.spans(conversation, located)):
-            raise RowError("the conversation has no answer to train on. Remove the row.")
-        spans = [self._with_space(text, *span) for span in spans]
-        return _Draft(text, spans, framed=False, dropped_text=dropped)
-
-    def _tokenize(self, drafts: list[_Draft | Example]) -> list[Example]:
-        texts = [draft for draft in drafts if isinstance(draft, _Draft)]
-        if not texts:
-            return [draft for draft in drafts if isinstance(draft, Example)]
-        whole = iter(self.tokenizer.encode_batch([t.text for t in texts if t.spans is None]))
-        partly = iter(
-            self.tokenizer.encode_spans(
-                [t.text for t in texts if t.spans is not None],
-                [t.spans for t in texts if t.spans is not None],
-            )
-        )
-        bos, stop = np.array(self._bos, np.int32), np.array([self.tokenizer.eos_id], np.int32)
-        examples = []
-        for draft in drafts:
+            draft = self._drafts(shape, train_all=False, unread=set())[-1]
             if isinstance(draft, Example):
-                examples.append(draft)
+                untrained = np.flatnonzero(draft.labels == IGNORE)
+                return draft.input_ids[: untrained[-1] + 1 if len(untrained) else None].tolist()
+            _check_unicode(draft.text)
+        start = draft.spans[-1][0] if draft.spans else len(draft.text)
+        # The tokens of white space depend on what follows it, so there the stand-in answer stays.
+        text = draft.text[:start]
+        text += STAND_IN if draft.spans and text[-1:].isspace() else ""
+        [(ids, answer)] = self.tokenizer.encode_spans([text], [[(start, len(text))]])
+        bos = self._bos if draft.needs_bos_and_eos else []
+        return bos + ids[~answer].tolist() or self.stop_ids[-1:]
+
+    def system_prompt(self, row: Row) -> str:
+        """The system message that a row is trained with, or an empty string."""
+        with _naming(row.where):
+            return system_message(self._shapes.read(row.values, set()))
+
+    def _drafts(
+        self, shape: Shape, train_all: bool, unread: set[str]
+    ) -> Sequence[_Draft | Example]:
+        if isinstance(shape, Document):
+            return [_Draft(self._without_stop(self._without_bos(shape.text)), None, True, True)]
+        if isinstance(shape, Conversation):
+            return self._chat_drafts(shape, train_all, unread)
+        if isinstance(shape, Exchange):
+            if self.chat_template:
+                return self._chat_drafts(shape.conversation, train_all, unread)
+            prompt, response = self._without_bos(shape.plain_prompt), shape.response
+            text = prompt + (response := self._without_stop(response))
+            spans = None if train_all else [self._with_space(text, len(prompt), len(text))]
+            return [_Draft(text, spans, needs_bos_and_eos=True)] if response.strip() else []
+        ids, labels, starts = self._segment_tokens(shape) if isinstance(shape, Segments) else shape
+        return [
+            Example(
+                ids[start:stop],
+                (ids if train_all else labels)[start:stop],
+                splittable=IGNORE not in labels[start + 1 : stop],
+            )
+            for start, stop in zip([0, *starts], [*starts, len(ids)], strict=True)
+        ]
+
+    def _segment_tokens(self, segments: Segments) -> TokenRow:
+        texts = [part.text for part in segments.parts]
+        _check_unicode("".join(texts))
+        pieces = self.tokenizer.encode_batch(texts)
+        ids = np.concatenate(pieces)
+        trained = np.repeat([part.trained for part in segments.parts], list(map(len, pieces)))
+        return TokenRow(ids, np.where(trained, ids, np.int32(IGNORE)), [])
+
+    def _chat_drafts(
+        self, conversation: Conversation, train_all: bool, unread: set[str]
+    ) -> list[_Draft]:
+        if not self.chat_template:
+            if self.tokenizer.chat_template or self._format.chat_template:
+                advice = "data.chat is off. Remove `chat = false` from the job."
+            else:
+                advice = (
+                    "the tokenizer has none. Name a file or an instruct model's Hub id in "
+                    "data.chat_template."
+                )
+            raise RowError(f"a conversation needs a chat template, but {advice}")
+        messages = conversation.messages
+        self._remove_bos_and_stops(messages)
+        if not conversation.trained and not train_all:
+            if any(message["role"] == "assistant" for message in messages):
+                return []
+            raise RowError("the conversation has no answer to train on. Remove the row.")
+        for index in conversation.trained:
+            if _is_empty_answer(messages[index]):
+                return []
+        unread.update(self._planner.coverage.unread_keys(conversation))
+        return [
+            _Draft(text, [self._with_space(text, *span) for span in spans], False)
+            for text, spans in self._planner.texts(conversation, train_all)
+        ]
+
+    def _tokenize(self, drafts: list[_Draft | Example], row_numbers: list[int]) -> list[Example]:
+        texts = [draft for draft in drafts if isinstance(draft, _Draft)]
+        if texts:
+            whole = iter(self.tokenizer.encode_batch([t.text for t in texts if t.spans is None]))
+            partial = [(t.text, t.spans) for t in texts if t.spans is not None]
+            labelled = iter(self._labeller.label([t for t, _ in partial], [s for _, s in partial]))
+            bos, eos = np.array(self._bos, np.int32), np.array([self._eos], np.int32)
+        examples = []
+        for draft, row in zip(drafts, row_numbers, strict=True):
+            if isinstance(draft, Example):
+                examples.append(draft._replace(row=row))
                 continue
-            ids, trained = (next(whole), None) if draft.spans is None else next(partly)
-            if draft.framed:
-                ids = np.concatenate([bos, ids, stop])
-                if trained is not None:
-                    trained = np.concatenate([np.zeros(len(bos), bool), trained, [True]])
-            labels = ids if trained is None else np.where(trained, ids, np.int32(IGNORE))
-            examples.append(Example(ids, labels, draft.splittable, draft.dropped_text))
+            if draft.spans is None:
+                ids = labels = np.concatenate([bos, next(whole), eos])
+            else:
+                ids, labels = next(labelled)
+                if draft.needs_bos_and_eos:
+                    ids = np.concatenate([bos, ids, eos])
+                    labels = np.concatenate([np.full_like(bos, IGNORE), labels, eos])
+            examples.append(Example(ids, labels, draft.splittable, row))
         return examples
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def _planner(self) -> TurnPlanner:
         variables = self.tokenizer.named | self._format.chat_template_kwargs
-        return ChatTemplate(self.chat_template or "", variables, self._date)
+        template = ChatTemplate(self.chat_template or "", variables, self._date)
+        planner = TurnPlanner(template, self.tokenizer)
+        if (ending := planner.endings.answer.strip()) and ending not in self.tokenizer.added:
+            _notice(
+                f"The chat template ends answers with {ending!r}, which is not a token of this "
+                "tokenizer, so the stop token is trained after it. model.add_tokens can add it."
+            )
+        return planner
 
     @cached_property
-    def _answers(self) -> AnswerFinder:
-        return AnswerFinder(self._template, self.tokenizer)
+    def _labeller(self) -> Labeller:
+        return Labeller(self.tokenizer)
 
     @cached_property
     def _bos(self) -> list[int]:
         bos = self.tokenizer.bos_id
         return [bos] if self.tokenizer.adds_bos and bos is not None else []
+
+    @property
+    def _eos(self) -> int:
+        return self.tokenizer.eos_id
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        return tuple(self.tokenizer.decode([token]) for token in self.stop_ids)
 
     def _without_bos(self, text: str) -> str:
         while self._bos and text.startswith(bos := self.tokenizer.named["bos_token"]):
@@ -218,40 +280,35 @@ class Encoder:
             text = trimmed.removesuffix(stop)
         return text
 
-    def _without_frames(self, conversation: Conversation) -> Conversation:
+    def _remove_bos_and_stops(self, messages: list[Message]) -> None:
         """Take out the BOS and stop tokens that the template is about to write again."""
-        messages: list[Message] = []
-        for message in conversation.messages:
-            if isinstance(content := message["content"], str):
-                content = content if messages else self._without_bos(content)
-                for stop in self._stops if message["role"] == "assistant" else ():
-                    content = self._without_stop(content, stop)
-            messages.append(message | {"content": content})
-        return Conversation(messages, conversation.tools)
-
-    @cached_property
-    def _stops(self) -> list[str]:
-        if (ending := self._answers.endings[0]) not in self.tokenizer.added:
-            _notice(
-                f"The chat template ends answers with {ending!r}, which is not a token of this "
-                "tokenizer, so generation will not stop there. Is it another model's template?"
-            )
-        return [self.tokenizer.decode([token]) for token in self.stop_ids]
+        if isinstance(messages[0]["content"], str):
+            messages[0]["content"] = self._without_bos(messages[0]["content"])
+        for message in messages:
+            if message["role"] == "assistant" and message["content"].rstrip().endswith(self._stops):
+                for stop in self._stops:
+                    message["content"] = self._without_stop(message["content"], stop)
 
     def _with_space(self, text: str, start: int, stop: int) -> Span:
-        """Where words carry the space before them, an answer does too, even if it is a number.
+        """Where a word's token includes the space before it, train that space with the answer.
 
         Otherwise `Label: ` would end in other tokens before `1` than before `yes`, and no one
         prompt could be given to the trained model.
         """
-        return start - (text[start - 1 : start] == " " and self._words_carry_spaces), stop
+        return start - (text[start - 1 : start] == " " and self._words_include_spaces), stop
 
     @cached_property
-    def _words_carry_spaces(self) -> bool:
+    def _words_include_spaces(self) -> bool:
         [(_, space)], [(_, word)] = (
             self.tokenizer.encode_spans(["a the"], [[span]]) for span in ((1, 2), (2, 3))
         )
         return bool((space & word).any())
+
+
+def _is_empty_answer(message: Message) -> bool:
+    if message["role"] != "assistant" or "tool_calls" in message:
+        return False
+    return not (message["content"].strip() or message.get("reasoning_content", "").strip())
 
 
 def _chosen_template(format: DataFormat, tokenizer: Tokenizer | None) -> str | None:
@@ -272,22 +329,29 @@ def _chosen_template(format: DataFormat, tokenizer: Tokenizer | None) -> str | N
 
 @cache
 def _notice(message: str) -> None:
-    """Once, although a job builds several encoders."""
+    """Log a warning only once, although a job builds several encoders."""
     log.warning(message)
+
+
+_ROW_FAULTS = (RowError, TemplateLimitError, RecursionError)
+
+
+def _at(where: str, error: Exception) -> JobError:
+    reason = "the row is nested too deeply." if isinstance(error, RecursionError) else error
+    return JobError(f"{where}: {reason}")
 
 
 @contextmanager
 def _naming(where: str) -> Iterator[None]:
     try:
         yield
-    except RowError as error:
-        raise JobError(f"{where}: {error}") from error
+    except _ROW_FAULTS as error:
+        raise _at(where, error) from error
 
 
-def _check_unicode(draft: _Draft | Example) -> None:
+def _check_unicode(text: str) -> None:
     try:
-        if isinstance(draft, _Draft):
-            draft.text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         half = error.object[error.start]
         raise RowError(f"the text holds {half!a}, half of a character. Remove it.") from error

@@ -1,28 +1,56 @@
-"""What a row holds: by the job's templates if it has any, else by the names of its columns."""
+"""Decide what a row holds: by the job's templates if it has any, else by its column names."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from titanlite.config.schema import DataFormat
-from titanlite.data.batch import IGNORE
-from titanlite.data.examples.columns import ColumnTemplate, RowError, as_text, listed, parsed
-from titanlite.data.examples.messages import Conversation, read_conversation
+from titanlite.data.examples import refusals
+from titanlite.data.examples.columns import ColumnTemplate, RowError, as_text, is_blank, parsed
+from titanlite.data.examples.messages import (
+    BODY_KEYS,
+    ROLES,
+    Conversation,
+    Part,
+    read_conversation,
+    read_tools,
+    read_turns,
+)
+from titanlite.data.examples.token_rows import TOKEN_COLUMNS, TokenRow, read_token_row
 
 log = logging.getLogger(__name__)
 
-_STAND_IN = "The"
+STAND_IN = "The"
+"""Takes the place of the answer when only the tokens of a prompt are wanted."""
+
+_MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_TOOL_COLUMNS = ("tools", "functions")
+_CHAT_COLUMNS = {*_TOOL_COLUMNS, "chat_template_kwargs", "history"}
+# The other names that ms-swift and axolotl accept for a prompt and for its answer.
+_PROMPT_COLUMNS = {"query", "prompt", "input", "instruction", "question", "problem"}
+_ANSWER_COLUMNS = {"response", "answer", "output", "target", "targets", "answers", "answer_key"}
+_ANSWER_COLUMNS |= {"solution", "completion", "content", "generation"}
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{.*?['"](?:role|from)['"]\s*:\s*['"](\w+)""", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Exchange:
+class Segments(NamedTuple):
+    """axolotl's template-free rows: texts that are tokenized one by one, with nothing added."""
+
+    parts: list[Part]
+
+
+class Exchange(NamedTuple):
+    """A prompt and its answer, which can be trained with or without a chat template."""
+
     system: str
     prompt: str
     response: str
@@ -35,18 +63,26 @@ class Exchange:
 
     @property
     def conversation(self) -> Conversation:
-        turns = [("system", self.system), ("user", self.prompt), ("assistant", self.response)]
-        messages = [{"role": role, "content": text} for role, text in turns]
-        return Conversation(messages if self.system else messages[1:])
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages.append({"role": "user", "content": self.prompt})
+        messages.append({"role": "assistant", "content": self.response})
+        return Conversation(messages, None, None, [len(messages) - 1], {})
 
 
-@dataclass(frozen=True)
-class Ids:
-    input_ids: np.ndarray
-    labels: np.ndarray
+Shape = Document | Segments | Exchange | Conversation | TokenRow
 
 
-Shape = Document | Exchange | Conversation | Ids
+class _Layout(NamedTuple):
+    """How to read all rows that have the same columns."""
+
+    kind: str
+    columns: tuple[str, ...]
+    """The columns that hold the messages, or the parts of the prompt and then the answer."""
+    renamed: dict[str, str]
+    """Column names that differ from their usual spelling, such as `Prompt`, with that spelling."""
+    unread: list[str]
+    may_be_refused: bool
+    has_chat_columns: bool
 
 
 class ShapeReader:
@@ -57,125 +93,234 @@ class ShapeReader:
             for key in ("text", "system", "prompt", "response")
             if (source := getattr(format, key)) is not None
         }
+        self._layout = lru_cache(maxsize=256)(self._find_layout)
 
-    def read(self, values: dict[str, Any], answered: bool = True) -> Shape:
-        templates = self._templates
+    def read(self, values: dict[str, Any], unread: set[str], answered: bool = True) -> Shape:
+        """Adds the columns that it does not read to `unread`."""
+        nulls = tuple(name for name in values if values[name] is None)
+        layout, templates = self._layout(tuple(values), nulls, answered), self._templates
+        unread.update(layout.unread)
         if "text" in templates:
             return Document(templates["text"].render(values))
         if "prompt" in templates:
             response = templates["response"].render(values) if answered else ""
-            return Exchange(self._system(values), templates["prompt"].render(values), response)
-        shape = self._by_columns(values if answered else {"completion": "", "output": ""} | values)
-        if isinstance(shape, Document | Ids):
-            if "system" in templates:
+            return Exchange(self._job_system(values), templates["prompt"].render(values), response)
+
+        cells = values
+        if layout.renamed:
+            cells = {layout.renamed.get(name, name): value for name, value in values.items()}
+        if layout.may_be_refused and answered and layout.kind not in ("tokens", "document"):
+            refusals.refuse_preferences(cells)
+            refusals.refuse_verdicts_and_media(cells)
+        if layout.kind == "unknown":
+            raise refusals.unknown_shape(values)
+        if layout.kind in ("tokens", "segments", "document"):
+            if templates:
                 raise RowError("data.system is set, but the row is no conversation. Remove it.")
-            return shape
-        system = self._system(values) if templates else as_text(values.get("system"))
-        if isinstance(shape, Exchange):
-            return replace(shape, system=system)
-        if system and shape.messages[0]["role"] != "system":
-            return replace(shape, messages=[{"role": "system", "content": system}, *shape.messages])
-        return shape
+            if layout.kind == "tokens":
+                return read_token_row(cells, self._vocab_size)
+            is_document = layout.kind == "document"
+            return Document(_prose(cells, "text")) if is_document else _segments(cells["segments"])
+        own_system = as_text(cells.get("system") or cells.get("system_prompt"))
+        system = self._job_system(values) if templates else own_system
+        return _dialogue(layout, cells, system, unread)
 
     def question(self, values: dict[str, Any]) -> Shape:
         """A row that need not hold its answer, with a stand-in where the answer would be."""
-        shape = self.read(values, answered=False)
+        shape = self.read(values, set(), answered=False)
         if isinstance(shape, Conversation):
             asked = shape.messages[: -1 if shape.messages[-1]["role"] == "assistant" else None]
-            return replace(shape, messages=[*asked, {"role": "assistant", "content": _STAND_IN}])
-        return replace(shape, response=_STAND_IN) if isinstance(shape, Exchange) else shape
+            messages = [*asked, {"role": "assistant", "content": STAND_IN}]
+            return replace(shape, messages=messages, trained=[len(asked)], parts={})
+        return shape._replace(response=STAND_IN) if isinstance(shape, Exchange) else shape
 
     def turn(self, prompt: str, like: dict[str, Any] | None) -> Shape:
-        """A finished user turn, in the shape of the training row `like`."""
-        shape = self.read(like) if like else None
-        if "text" in self._templates or isinstance(shape, Document):
+        """A user's message, with the system message, tools and variables of the row `like`."""
+        shape = self.read(like, set()) if like else None
+        if "text" in self._templates or isinstance(shape, Document | Segments):
             return Document(prompt)
+        if isinstance(shape, Exchange):
+            return shape._replace(prompt=prompt, response=STAND_IN)
+        if isinstance(shape, Conversation):
+            asked = Exchange(system_message(shape), prompt, STAND_IN).conversation
+            return replace(asked, tools=shape.tools, variables=shape.variables)
         try:
-            system = self._system({})
+            system = self._job_system({})
         except RowError:
             log.warning("data.system needs a row's columns and is left out; --row can give them.")
             system = ""
-        return Exchange(system, prompt, _STAND_IN, shape.gap if isinstance(shape, Exchange) else "")
+        return Exchange(system, prompt, STAND_IN)
 
-    def _system(self, values: dict[str, Any]) -> str:
+    def _job_system(self, values: dict[str, Any]) -> str:
         return self._templates["system"].render(values) if "system" in self._templates else ""
 
-    def _by_columns(self, values: dict[str, Any]) -> Shape:
-        # The most specific shape first: many sets hold a ready-made `text` beside its parts.
-        if values.get("input_ids") is not None:
-            return self._tokens(values)
-        for column in ("messages", "conversations"):
-            if values.get(column) is not None:
-                return read_conversation(values[column], values.get("tools"))
-        if "prompt" in values and "completion" in values:
-            prompt, completion = values["prompt"], values["completion"]
-            if not (_is_messages(prompt) or _is_messages(completion)):
-                return Exchange("", _prose(values, "prompt"), as_text(completion))
-            if not isinstance(prompt, list):
-                prompt = [{"role": "user", "content": prompt}]
-            if not isinstance(completion, list):
-                completion = [{"role": "assistant", "content": completion}]
-            return read_conversation(prompt + completion, values.get("tools"))
-        if "instruction" in values and ("output" in values or "response" in values):
-            parts = [_prose(values, "instruction")]
-            parts += [as_text(values.get(column)) for column in ("input", "context")]
-            response = as_text(values.get("output")) or as_text(values.get("response"))
-            return Exchange("", "\n\n".join(filter(None, parts)), response, gap="\n\n")
-        if "text" in values:
-            return Document(_prose(values, "text"))
-        raise RowError(_unknown_shape(values))
-
-    def _tokens(self, values: dict[str, Any]) -> Ids:
-        ids = _integers(values, "input_ids")
-        labels, real = (
-            default if values.get(column) is None else _integers(values, column)
-            for column, default in (("labels", ids), ("attention_mask", np.ones_like(ids)))
-        )
-        if not len(ids) == len(labels) == len(real):
-            raise RowError("`labels` and `attention_mask` must be as long as `input_ids`.")
-        ids, labels = ids[real != 0], labels[real != 0]
-        for column, tokens in (("input_ids", ids), ("labels", labels[labels != IGNORE])):
-            if len(outside := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
-                raise RowError(
-                    f"`{column}` holds {outside[0]}, but the model's embedding table has the ids "
-                    f"0 to {self._vocab_size - 1}. Was the data tokenized for another model?"
-                )
-        return Ids(ids.astype(np.int32), labels.astype(np.int32))
+    def _find_layout(
+        self, names: tuple[str, ...], nulls: tuple[str, ...], answered: bool
+    ) -> _Layout:
+        usual = {name: str(name).strip().lower() for name in names}
+        counts = Counter(usual.values())
+        renamed = {name: new for name, new in usual.items() if new != name and counts[new] == 1}
+        usual = {name: renamed.get(name, name) for name in names}
+        kind, columns = "templates", ()  # type: tuple[str, tuple[str, ...]]
+        if not self._templates.keys() & {"text", "prompt"}:
+            empty = set(nulls)
+            filled = {usual[name] for name in names if name not in empty}
+            # A null decides nothing if the filled columns have a shape: Parquet fills in nulls.
+            attempts = [filled, set(usual.values())]
+            if "text" in filled and not filled & {"prompt", "instruction", *_MESSAGE_COLUMNS} & {
+                *names
+            }:
+                attempts.insert(0, set(names) - empty)  # `text` goes before a `Prompt`.
+            if not answered:
+                attempts.insert(0, filled | {"completion", "output"})
+                attempts.append(filled | {"response"})
+            found = (_match_columns(columns, filled) for columns in attempts)
+            kind, columns = next(filter(None, found), ("unknown", ()))
+        read = set(columns)
+        if kind in ("messages", "exchange", "instruction"):
+            read |= _CHAT_COLUMNS - ({"history"} if kind == "messages" else set())
+            read.update(() if self._templates else _SYSTEM_COLUMNS)
+        unread = [
+            str(name)
+            for name in set(names) - set(nulls)
+            if usual[name] not in read
+            and not any(template.mentions(str(name)) for template in self._templates.values())
+        ]
+        refused = not refusals.REFUSED_COLUMNS.isdisjoint(usual.values())
+        has_chat_columns = not _CHAT_COLUMNS.isdisjoint(usual.values())
+        return _Layout(kind, columns, renamed, unread, refused, has_chat_columns)
 
 
-def _is_messages(cell: Any) -> bool:
+def system_message(shape: Shape) -> str:
+    if isinstance(shape, Conversation) and shape.messages[0]["role"] == "system":
+        return shape.messages[0]["content"]
+    return shape.system if isinstance(shape, Exchange) else ""
+
+
+def _match_columns(names: set[str], filled: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
+    """The most specific shape comes first: many sets hold a ready-made `text` beside its parts."""
+    if "input_ids" in filled and "input_ids" in names:
+        return "tokens", TOKEN_COLUMNS
+    for name in ("messages", "conversations"):
+        if name in names and name in filled:
+            return "messages", (name,)
+    if names >= {"prompt", "completion"}:
+        return "exchange", ("prompt", "completion")
+    if "instruction" in names and names & {"output", "response"}:
+        return "instruction", ("instruction", "input", "context", "output", "response")
+    if "text" in names:
+        return "document", ("text",)
+    for name in _MESSAGE_COLUMNS:
+        if name in names:
+            return "messages", (name,)
+    if "segments" in names:
+        return "segments", ("segments",)
+    prompts, answers = names & _PROMPT_COLUMNS, names & _ANSWER_COLUMNS
+    if len(prompts) == len(answers) == 1:
+        pair = (prompts.pop(), answers.pop())
+        # Beside `question` and `answer`, a column such as `context` or `choices` may be a part of
+        # the prompt. Only the user knows, and says so in data.prompt.
+        others = set(filled) - {*pair, *_SYSTEM_COLUMNS, *_CHAT_COLUMNS, "id"}
+        if not others or pair == ("query", "response"):
+            return "exchange", pair
+    return None
+
+
+def _dialogue(layout: _Layout, cells: dict[str, Any], system: str, unread: set[str]) -> Shape:
+    """An exchange where the row is no more than that, and else a conversation."""
+    has_chat_columns = layout.has_chat_columns and not all(
+        is_blank(cells.get(name)) for name in _CHAT_COLUMNS
+    )
+    if layout.kind == "messages":
+        turns, context = read_turns(cells[layout.columns[0]]), 0
+    else:
+        prompt, answer = _prompt_and_answer(layout, cells)
+        if isinstance(prompt, str) and isinstance(answer, str) and not has_chat_columns:
+            return Exchange(system, prompt, answer, "\n\n" if layout.kind == "instruction" else "")
+        if isinstance(prompt, str):
+            turns, context = [*_history(cells), {"role": "user", "content": prompt}], 0
+        else:
+            turns = [*_history(cells), *prompt]
+            context = len(turns)
+        turns += [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    if system:
+        first = read_conversation(turns[:1]).messages[0]
+        if first["role"] != "system":
+            turns, context = [{"role": "system", "content": system}, *turns], context + 1
+        elif first["content"] != system:
+            unread.add("system")
+    conversation = read_conversation(turns, context)
+    if has_chat_columns:
+        conversation.tools = read_tools(cells.get("tools")) or read_tools(cells.get("functions"))
+        conversation.variables = _variables(cells.get("chat_template_kwargs"))
+    return conversation
+
+
+def _prompt_and_answer(layout: _Layout, cells: dict[str, Any]) -> tuple[str | list, str | list]:
+    """Each is a text or a list of messages."""
+    if layout.kind == "instruction":
+        parts = [_prose(cells, "instruction"), *map(as_text, map(cells.get, ("input", "context")))]
+        answer = as_text(cells.get("output")) or as_text(cells.get("response"))
+        return "\n\n".join(filter(None, parts)), answer
+    prompt_column, answer_column = layout.columns
+    prompt = _as_messages(cells.get(prompt_column), prompt_column, ROLES)
+    # Text that lists a whole dialogue is a fair answer to "Write a dialogue as JSON".
+    answer = _as_messages(
+        cells.get(answer_column), answer_column, ROLES if prompt else ["assistant"]
+    )
+    if answer is None and answer_column in ("answers", "targets"):  # A list means "any of these".
+        return prompt or _prose(cells, prompt_column), _prose(cells, answer_column)
+    return prompt or _prose(cells, prompt_column), answer or as_text(cells.get(answer_column))
+
+
+def _as_messages(cell: Any, column: str, first_speakers: Collection[str]) -> list | None:
+    """The list of messages that a cell holds, or spells out as text; None if it is other data."""
+    if isinstance(cell, str):
+        match = _MESSAGE_LIST.match(cell)
+        if not match or match[1] not in first_speakers or not cell.rstrip().endswith("]"):
+            return None
+        turns = read_turns(parsed(cell, f"`{column}`, which looks like a list of messages,"))
+        return turns if isinstance(turns[0], dict) and turns[0].keys() & BODY_KEYS else None
     first = cell[0] if isinstance(cell, list) and cell else None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+    return cell if isinstance(first, dict) and ("role" in first or "from" in first) else None
 
 
-def _prose(values: dict[str, Any], column: str) -> str:
-    """A cell that is never JSON by design, as an answer or an input may be."""
-    if isinstance(cell := values[column], list | dict):
+def _history(cells: dict[str, Any]) -> list[Any]:
+    """LLaMA-Factory's and ms-swift's earlier exchanges, whose answers are trained too."""
+    history = parsed(cells.get("history"), "`history`") or []
+    if messages := _as_messages(history, "history", ROLES):
+        return messages
+    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
+        raise RowError(f"`history` must be a list of [prompt, answer] pairs: {history!r:.80}")
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _variables(cell: Any) -> dict[str, Any] | None:
+    variables = parsed(cell, "`chat_template_kwargs`") or {}
+    if not isinstance(variables, dict):
+        raise RowError(f"`chat_template_kwargs` must be a JSON object: {variables!r:.80}")
+    return {name: value for name, value in variables.items() if value is not None} or None
+
+
+def _segments(cell: Any) -> Segments:
+    segments = parsed(cell, "`segments`")
+    try:
+        if segments and all(segment["label"] in (True, False) for segment in segments):
+            return Segments([Part(as_text(one["text"]), bool(one["label"])) for one in segments])
+    except (KeyError, TypeError):
+        pass
+    raise RowError("`segments` must be a list of objects with `text` and a boolean `label`.")
+
+
+def _prose(cells: dict[str, Any], column: str) -> str:
+    """A cell that must be text, where an answer or an input may also be a JSON value."""
+    if isinstance(cell := cells.get(column), list | dict):
         raise RowError(
             f"`{column}` holds {as_text(cell):.60}, not text. Save each example as an object of "
             "its own, or say in a template such as data.text how to write it."
         )
     return as_text(cell)
-
-
-def _integers(values: dict[str, Any], column: str) -> np.ndarray:
-    try:
-        array = np.asarray(parsed(values[column], f"`{column}`"))
-    except ValueError:  # Lists of unequal lengths.
-        array = np.asarray(None)
-    if array.ndim != 1 or array.dtype.kind not in "iub":
-        raise RowError(f"`{column}` must be a list of one or more whole numbers.")
-    return array
-
-
-def _unknown_shape(values: dict[str, Any]) -> str:
-    cells = [
-        "{{ " + (name if str(name).isidentifier() else f"row[{name!r}]") + " }}"
-        for name, value in values.items()
-        if value != ""
-    ] or ["{{ column }}"]
-    return (
-        f"the columns {listed(values)} are of no shape that titanlite knows. Say in the job file "
-        f'what to train on, starting from:\n\n[data]\nprompt = "{cells[0]}"\n'
-        f'response = "{cells[-1]}"\n\nor, to train on every token:\n\n[data]\ntext = "{cells[0]}"'
-    )

@@ -46,7 +46,7 @@ class RowTally:
             clauses.append(f"left out {rows} with no answer (first: {self.first_unanswered})")
         if self.split:
             conversations = f"{self.split:,} conversation{'s' * (self.split != 1)}"
-            clauses.append(f"split {conversations} by turn, as the chat template requires")
+            clauses.append(f"split {conversations} so that each answer follows its own prompt")
         if self.unread:
             names = ", ".join(f"{name!r:.40}" for name in self.unread[:MAX_LISTED_FIELDS])
             more = " and others" if len(self.unread) > MAX_LISTED_FIELDS else ""
