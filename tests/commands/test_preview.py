@@ -74,9 +74,10 @@ def test_preview_imports_neither_torch_nor_datasets(preview):
 
 def test_a_file_name_cannot_steer_the_terminal_and_unread_rows_are_reported(preview, tmp_path):
     rows = [{"prompt": "a", "completion": ""}, {"prompt": "a", "completion": "b", "url": "c"}]
-    (tmp_path / "\x1b[2J.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    status, out, err = preview("--training.dataset", "\x1b[2J.jsonl")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "\x1b[2J.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    status, out, err = preview("--training.dataset", "set")
     assert (status, "\x1b" in out + err) == (0, False)
-    assert out.startswith(r"\x1b[2J.jsonl, line 2: 4 tokens")
+    assert r"\x1b[2J.jsonl, line 2: 4 tokens" in out
     assert "left out 1 row with no answer" in err
     assert "fields not read: 'url'" in err

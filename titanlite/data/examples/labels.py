@@ -93,7 +93,7 @@ class Labeller:
         if len(table) <= (highest := ids.max(initial=0)):
             table = self._token_bytes = np.pad(table, (0, highest + 1 - len(table)))
         for token in np.unique(ids[table[ids] == 0]).tolist():
-            name = self._tokenizer.backend.id_to_token(token)
+            name = self._tokenizer.backend.id_to_token(token) or ""
             table[token] = len(name.encode() if token in self._added else name)
         return table[ids]
 

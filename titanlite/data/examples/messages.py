@@ -113,8 +113,9 @@ def _append(conversation: Conversation, turn: Any, can_train: bool, can_merge: b
         raise RowError(f"the role {speaker!r:.40} is none of {', '.join(ROLES)}.")
     role = ROLES[speaker]
     content = fields.pop("content") if "content" in fields else fields.pop("value", "")
+    parts: list[Part] = []
     if not fields and isinstance(content, str) and speaker not in _CALLERS:  # The usual case.
-        message, trained, parts = {"role": role, "content": content}, role == "assistant", []
+        message, trained = {"role": role, "content": content}, role == "assistant"
     else:
         message, trained, parts = _read_message(speaker, content, fields)
     trained = trained and can_train
@@ -181,7 +182,7 @@ def _read_message(speaker: str, content: Any, fields: Message) -> tuple[Message,
         wanted = _is_trained(flags) and (bool(calls) or any(part.trained for part in parts))
         return message, wanted, parts
     # Only axolotl's keys can ask for another role to be trained. The others weigh answers.
-    asked = {key: flags[key] for key in ("train", "training") if key in flags}
+    asked: Message = {key: flags[key] for key in ("train", "training") if key in flags}
     return message, bool(asked) and _is_trained(asked), parts
 
 

@@ -85,7 +85,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_charge": _charge, "_charge_nested": _charge_nested}
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         pieces = list(pieces)
         _check_size(sum(map(len, pieces)))
         return "".join(pieces)
@@ -141,7 +141,7 @@ class _AddCharges(NodeTransformer):
         return node
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

@@ -260,8 +260,8 @@ def _prompt_and_answer(layout: _Layout, cells: dict[str, Any]) -> tuple[str | li
     """Each is a text or a list of messages."""
     if layout.kind == "instruction":
         parts = [_prose(cells, "instruction"), *map(as_text, map(cells.get, ("input", "context")))]
-        answer = as_text(cells.get("output")) or as_text(cells.get("response"))
-        return "\n\n".join(filter(None, parts)), answer
+        output = as_text(cells.get("output")) or as_text(cells.get("response"))
+        return "\n\n".join(filter(None, parts)), output
     prompt_column, answer_column = layout.columns
     prompt = _as_messages(cells.get(prompt_column), prompt_column, ROLES)
     # Text that lists a whole dialogue is a fair answer to "Write a dialogue as JSON".

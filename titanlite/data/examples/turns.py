@@ -167,7 +167,9 @@ class TurnPlanner:
             marked[index] = marked[index] | {"content": probes.ANSWER}
         frames = self._template.render(conversation.with_messages(marked)).split(probes.ANSWER)
         spans, position = [], 0
-        for index, frame in itertools.zip_longest(others, frames[: len(others)], fillvalue=whole):
+        for index, frame in zip(
+            others, itertools.chain(frames, itertools.repeat(whole)), strict=False
+        ):
             content, start = str(conversation.messages[index]["content"]), position + len(frame)
             content = content if whole.startswith(content, start) else content.strip()
             if not whole.startswith(frame + content, position):
