@@ -273,11 +273,3 @@ def _locked(folder: Path, key: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def remembered(job: Job) -> Job:
-    return RunFolder(job).pinned_job()
-
-
-def refuse_overwriting_inputs(job: Job, names: list[str]) -> None:
-    RunFolder(job).refuse_overwriting_inputs(*(Path(job.job.dump_folder, name) for name in names))

@@ -11,7 +11,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
-from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.files import read_json
 
@@ -48,10 +47,6 @@ class Saved:
         fields = {name: value for name, value in vars(self).items() if name != "path"}
         manifest = {"format_version": FORMAT_VERSION, "crc32": _checksum(fields), **fields}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, default=str))
-
-
-def folder_of(job: Job) -> Path:
-    return Path(job.job.dump_folder) / job.checkpoint.folder
 
 
 def steps_in(folder: Path) -> dict[int, Path]:

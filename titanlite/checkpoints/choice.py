@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from titanlite.checkpoints import catalog
 from titanlite.checkpoints.identity import differences, identity
 from titanlite.errors import JobError
+from titanlite.models.source import base_fingerprint
 from titanlite.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -96,8 +97,6 @@ def initial_checkpoint(inputs: "Inputs", path: str) -> catalog.Saved:
 
 
 def _model_differences(inputs: "Inputs", saved: catalog.Saved, ignored: Sequence[str] = ()) -> str:
-    from titanlite.models.pretrained import base_fingerprint
-
     job = inputs.job
     counted: tuple[str, ...] = ("model.config.", "lora.rank", "lora.alpha", "lora.targets")
     if job.lora.enabled and not job.model.pretrained:

@@ -77,7 +77,8 @@ class Training(Section):
     dataset_path: str | None = None
     """A local folder that holds the files of a built-in set, such as `c4`."""
     seq_len: Annotated[int, Field(ge=2, le=2**24)] = 2048
-    """Tokens in a sequence. Examples are packed into sequences of this length."""
+    """Tokens in a sequence. Examples are packed into sequences of this length. The default is
+    shortened to a pretrained model's context if that is less."""
     steps: Steps | None = None
     """The number of optimizer steps. Without `epochs`, the data repeats until then. It is required
     for streamed data."""

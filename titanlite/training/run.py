@@ -14,7 +14,6 @@ from titanlite.errors import JobError
 from titanlite.export.write import export, export_type, is_exported
 from titanlite.parallel.peers import host_group
 from titanlite.run_folder import RunFolder
-from titanlite.training.chat_tokens import check_chat_tokens
 from titanlite.training.history import Progress
 from titanlite.training.setup import Setup
 from titanlite.training.summary import summary, upgrade_notice
@@ -59,8 +58,6 @@ class Run:
                 "the run cannot be extended. Name it in checkpoint.initial_load_path, with another "
                 "job.dump_folder, to train on from its weights."
             )
-        if not self.saved:
-            check_chat_tokens(self.setup.inputs, self.setup.corpus.chat_token_ids)
         wide = job.lora.enabled or export_type(self.setup.inputs) == "float32"
         self.folder.check_disk(STATE_BYTES * count.trained, (4 if wide else 2) * count.trained)
         text = job_toml(job, self.setup.plan.choices)
