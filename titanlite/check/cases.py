@@ -6,7 +6,7 @@ two features at once.
 
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,7 @@ def cases_for(device: str, ranks: int, has_bfloat16: bool, has_float8: bool) -> 
 
     def case(name: str, work: Work | None = None, **fields: Any) -> Case:
         """Unless `fields` says otherwise, the case runs as a job on this device does by default."""
-        return Case(name, work or Work(), device, **{"precision": usual, "compiled": gpu} | fields)
+        return replace(Case(name, work or Work(), device, usual, compiled=gpu), **fields)
 
     plain: dict[str, Any] = {"precision": "float32", "compiled": False}
     half: dict[str, Any] = {"precision": "bfloat16", "skipped": no_bfloat16}

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     if failures:
         raise RunError(f"{failures} of the tests failed. Their jobs and logs are in {folder}.")
     shutil.rmtree(folder)
-    matmuls = {name: rates[name] for name in ("float32", "bfloat16", "float8") if name in rates}
+    matmuls = {name: rates[name] for name in rates.keys() & {"float32", "bfloat16"}}
     save_rates(hardware.name, MeasuredRates(matmuls, rates.get("link")))
     print("\nEvery path that ran matches the CPU. Plans on this machine now use these rates.")
 
