@@ -1,0 +1,1 @@
+"""Tests of the Triton kernels that Inductor generates for a GPU, on a machine that has none."""
