@@ -16,11 +16,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from titanlite.cli import guarded
+from titanlite.config.schema import Comm
 from titanlite.kernels.float8 import find_formats
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.launch.ranks import find_rank, started_as_rank
 from titanlite.launch.workers import run_workers
+from titanlite.parallel.join import joined
 
 COPY_BYTES = 2**29  # More than a processor's cache holds.
 ROUNDS = 5
@@ -49,12 +50,9 @@ def device_rates(device: torch.device) -> dict[str, float]:
 def link_rate(device: torch.device) -> dict[str, float]:
     """The bytes that each rank sends in a second of all-reducing: NCCL's "bus bandwidth"."""
     gpu, rank = device.type == "cuda", find_rank()
-    dist.init_process_group(
-        "nccl" if gpu else "gloo", rank.init_method, world_size=rank.world_size, rank=rank.rank
-    )
     values = torch.zeros(2**26 if gpu else 2**23, device=device)
-    seconds = _seconds(partial(dist.all_reduce, values), device)
-    dist.destroy_process_group()
+    with joined("nccl" if gpu else "gloo", rank, Comm()):
+        seconds = _seconds(partial(dist.all_reduce, values), device)
     return {"link": 2 * values.nbytes * (rank.world_size - 1) / rank.world_size / seconds}
 
 
@@ -85,4 +83,4 @@ def main(kind: str, ranks: int, output: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(guarded(lambda: main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))))
+    sys.exit(main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])))

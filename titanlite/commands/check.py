@@ -15,9 +15,10 @@ import tempfile
 from pathlib import Path
 
 from titanlite.config.schema import Job
+from titanlite.cores import allowed_cores
 from titanlite.errors import JobError, RunError
-from titanlite.launch.launcher import rank_count
-from titanlite.launch.ranks import allowed_cores, started_as_rank
+from titanlite.launch.ranks import started_as_rank
+from titanlite.launcher import rank_count
 from titanlite.planning.hardware import Hardware
 from titanlite.planning.measured import MeasuredRates, save_rates
 
