@@ -86,6 +86,19 @@ def test_a_tokenizer_larger_than_the_embedding_table_is_an_error(tmp_path):
         open_inputs(tiny_job(tmp_path, model={"hf_assets_path": "bytes"}))
 
 
+def test_the_default_sequence_is_no_longer_than_the_models_context(tmp_path):
+    reference_model("qwen3", tmp_path / "model")
+    for asked, expected in [(None, 64), (128, 128)]:
+        job = open_inputs(tiny_job(tmp_path, training={"seq_len": asked})).job
+        assert job.training.seq_len == expected
+
+
+def test_an_initial_checkpoint_is_checked_before_the_data_is_read(tmp_path):
+    reference_model("qwen3", tmp_path / "model")
+    with pytest.raises(JobError, match=r"checkpoint\.initial_load_path: .* holds no checkpoint"):
+        open_inputs(tiny_job(tmp_path, checkpoint={"initial_load_path": str(tmp_path)}))
+
+
 def test_a_lora_target_that_matches_no_module_is_an_error(tmp_path):
     reference_model("qwen3", tmp_path / "model")
     with pytest.raises(JobError, match=r"layers\.7\.mlp\.up_proj"):

@@ -12,7 +12,7 @@ from titanlite.config.defaults import ADAPTER_CONFIG, PLAIN_LORA_ONLY, trained_t
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.files import read_json
-from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, Parameter
+from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, Parameter, token_update_scale
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -114,13 +114,14 @@ def load_adapter(folder: str, shards: "dict[str, Shard]") -> None:
 def token_updates(
     folder: str, module: str, base_vectors: "Callable[[str, list[int]], Tensor]"
 ) -> "dict[int, Tensor]":
-    """What the adapter adds to each of its trained tokens' vectors in one table."""
+    """For each token that the adapter trains in one table, our parameter's value."""
     key = peft_key(f"{module}.{TOKEN_UPDATES}")
     if key not in _stored_shapes(folder):
         return {}
     ids = _token_ids(folder)[module]
     with safe_open(Path(folder, WEIGHTS), "pt") as file:
-        return dict(zip(ids, file.get_tensor(key) - base_vectors(module, ids), strict=True))
+        changes = file.get_tensor(key) - base_vectors(module, ids)
+    return dict(zip(ids, changes / token_update_scale(changes.shape[1]), strict=True))
 
 
 def _token_ids(folder: str) -> dict[str, list[int]]:

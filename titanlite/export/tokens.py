@@ -30,12 +30,11 @@ def save_tokenizer(inputs: Inputs, folder: Path) -> None:
     if inputs.tokenizer is None:
         log.warning("The job names no tokenizer (model.hf_assets_path), so none is exported.")
         return
-    templates = (
-        _with_defaults(encoder.chat_template, format.chat_template_kwargs)
-        for encoder, format in zip(encoders(inputs), _formats(inputs), strict=True)
-        if encoder.chat_template
-    )
-    inputs.tokenizer.save(folder, next(templates, None))
+    template = next(filter(None, (encoder.chat_template for encoder in encoders(inputs))), None)
+    # A variable that differs between the sets of a mix is for the caller to choose.
+    first, *others = [f.chat_template_kwargs for f in _formats(inputs) if f.text is None] or [{}]
+    shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+    inputs.tokenizer.save(folder, template and _with_defaults(template, shared))
 
 
 def _with_defaults(template: str, variables: dict[str, Any]) -> str:

@@ -24,7 +24,7 @@ from titanlite.export.rounding import rounded
 from titanlite.export.tokens import TOKEN_IDS, generation_config, save_tokenizer
 from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.source import INDEX, SINGLE_FILE
-from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, parameters
+from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, parameters, token_update_scale
 from titanlite.parallel.shard import Shard
 from titanlite.run_folder import RunFolder
 
@@ -96,8 +96,8 @@ def _write_adapter(inputs: Inputs, reader: Reader, folder: Path) -> None:
     base_size = min(source.base_vocab_size or math.inf, inputs.architecture.vocab_size)
     for module in (EMBEDDING, HEAD):
         if (name := f"{module}.{TOKEN_UPDATES}") in table:
-            base = BaseTables(source, job.debug.seed)
-            weights[adapter.peft_key(name)] += base.vectors(module, job.lora.token_ids)
+            base = BaseTables(source, job.debug.seed).vectors(module, job.lora.token_ids)
+            weights[adapter.peft_key(name)] = base + _token_updates(reader, name, base.shape)
         elif f"{module}.lora_A" in table and base_size < inputs.architecture.vocab_size:
             # Transformers draws the new tokens' vectors at random, so PEFT needs our grown table.
             dtype = getattr(torch, _base_type(inputs))
@@ -149,6 +149,10 @@ def _trained(reader: Reader, name: str, shape: tuple[int, ...]) -> torch.Tensor:
     return weight
 
 
+def _token_updates(reader: Reader, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return _trained(reader, name, shape) * token_update_scale(shape[1])
+
+
 def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], torch.Tensor]:
     """Reads a weight of the base with its adapter added, in float32."""
     base, lora = base_weights(inputs.source, inputs.job.debug.seed), inputs.job.lora
@@ -161,7 +165,7 @@ def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], 
         base(name if name in table else f"{EMBEDDING}.weight", Shard.whole(weight))
         module, _, kind = name.rpartition(".")
         if (updates := f"{module}.{TOKEN_UPDATES}") in table:
-            weight[lora.token_ids] += _trained(reader, updates, table[updates].shape)
+            weight[lora.token_ids] += _token_updates(reader, updates, table[updates].shape)
         if kind != "weight" or f"{module}.lora_A" not in table:
             return weight
         a, b = (_trained(reader, n, table[n].shape) for n in (f"{module}.lora_{x}" for x in "AB"))

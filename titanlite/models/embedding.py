@@ -1,7 +1,8 @@
 """The two tables with a vector for each token: the embedding and the head.
 
 Under tensor parallelism each rank holds a range of the vocabulary. Under LoRA the tables are
-frozen, and `token_updates` holds what training adds to the vectors of `lora.token_ids`.
+frozen, and `token_updates` holds what training adds to the vectors of `lora.token_ids`, before
+`token_update_scale` is applied.
 """
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.models.layers import Matrix, Scope
+from titanlite.parallel.roles import token_update_scale
 
 ALIGNMENT = 8  # A GPU's fast matmuls need every dimension to be a multiple of this.
 
@@ -45,7 +47,7 @@ class Embedding(Table):
         if self.lora_A is not None:
             x = x + F.embedding(owned, self.lora_A.T) * self.scale @ self.lora_B.T
         if self.token_updates is not None:
-            x = x + self._one_hot(input_ids, x.dtype) @ self._padded(self.token_updates)
+            x = x + self._one_hot(input_ids, x.dtype) @ self._scaled_and_padded(self.token_updates)
         if self.tp.degree == 1:
             return x
         return self.tp.scatter(x * (owned == local)[:, None])
@@ -56,7 +58,7 @@ class Embedding(Table):
         For a few tokens these are their extra logits, and a one-hot matrix that sends each to its
         place in the vocabulary. Neither is nearly as large as the table.
         """
-        updates, size = self._padded(updates), len(self.weight)
+        updates, size = self._scaled_and_padded(updates), len(self.weight)
         if len(updates) <= hidden.shape[1]:
             vocabulary = torch.arange(size, device=hidden.device) + self.first_id
             return hidden @ updates.T, self._one_hot(vocabulary, hidden.dtype)
@@ -70,5 +72,6 @@ class Embedding(Table):
         """`[ids, trained tokens]`, with a 1 where the two are the same token."""
         return (ids[:, None] == self.token_ids).to(dtype)
 
-    def _padded(self, updates: Tensor) -> Tensor:
+    def _scaled_and_padded(self, updates: Tensor) -> Tensor:
+        updates = updates * token_update_scale(updates.shape[1])
         return F.pad(updates, (0, 0, 0, len(self._padded_ids) - len(updates)))

@@ -1,11 +1,10 @@
 """A job's tokenizer, and the size of the embedding and head that go with it."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from titanlite.config.schema import Model
-from titanlite.errors import JobError
+from titanlite.errors import JobError, RunError
 from titanlite.models.sizes import DEBUG
 from titanlite.models.source import ModelSource
 from titanlite.tokenizers.load import chat_template_in, holds_tokenizer, load_tokenizer
@@ -47,9 +46,12 @@ def open_tokenizer(
 
 def _base_tokenizer(source: ModelSource) -> Tokenizer | None:
     """The pretrained model's own tokenizer. It may have none, which is why the job names one."""
-    with suppress(JobError):
+    try:
         return load_tokenizer(source.pretrained, source.revision) if source.pretrained else None
-    return None
+    except RunError:  # The Hub has failed, which says nothing about the model.
+        raise
+    except JobError:
+        return None
 
 
 def _appended_ids(

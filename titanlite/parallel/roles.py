@@ -81,6 +81,15 @@ def parameters(model: Architecture, lora: Lora) -> dict[str, Parameter]:
     return table
 
 
+def token_update_scale(width: int) -> float:
+    """The factor on `token_updates`, which acts as a factor on their learning rate.
+
+    An AdamW step raises a token's logit by about the learning rate times the model's width. At
+    LoRA's default rate, a narrow model would need many hundreds of steps to write a new token.
+    """
+    return min(8.0, max(1.0, 4096 / width))
+
+
 def is_target(module: str, target: str) -> bool:
     """As in PEFT, a target matches the end of a module's name."""
     return f".{module}".endswith(f".{target}")
