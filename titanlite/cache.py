@@ -1,4 +1,8 @@
-"""The cache folder. An entry is built once, under a lock, and appears whole or not at all."""
+"""The cache folder.
+
+An entry is a folder that one process builds under a lock. It appears complete or not at all, and
+it is checked against its checksums before it is used.
+"""
 
 import hashlib
 import json
@@ -19,8 +23,8 @@ from titanlite.files import draft_of, read_json, write_text, writing_folder
 log = logging.getLogger(__name__)
 
 VERSION = 2  # Part of every key: raise it when tokens, packing or an entry's files change.
-PROGRESS = "progress"  # A file in which a long build tells those who wait how far it is.
-SECONDS_BETWEEN_NEWS = 5
+PROGRESS = "progress"  # The file in which a long build reports its progress to waiting ranks.
+SECONDS_BETWEEN_REPORTS = 5
 CHECKSUMS = "checksums.json"
 ALWAYS_CHECKED_BYTES = 2**28  # A larger file is read again only if its size or time has changed.
 MORE_ROOM = "Set TITANLITE_CACHE to a folder that can be written and has room."
@@ -33,7 +37,7 @@ def cache_root() -> Path:
 
 
 def digest(key: Any) -> str:
-    """Checkpoints store these, so it must stay the same from one release to the next."""
+    """A hash of a JSON value. Checkpoints store these, so it must not change between releases."""
     text = json.dumps(key, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -47,7 +51,7 @@ def free_bytes() -> int:
     return shutil.disk_usage(next(p for p in (root, *root.parents) if p.exists())).free
 
 
-def news_of(folder: Path) -> str:
+def progress_of(folder: Path) -> str:
     try:
         return (draft_of(folder) / PROGRESS).read_text() or "waiting"
     except OSError:
@@ -56,15 +60,15 @@ def news_of(folder: Path) -> str:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold an entry's lock, which ends with its process. Waiting has no time limit."""
+    """Hold an entry's lock, waiting for it with no time limit. A killed process releases it."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
         while not lock.is_locked:
             try:
-                lock.acquire(timeout=SECONDS_BETWEEN_NEWS)
-            except Timeout:  # The rank that has the lock may be one whose log is hidden.
-                log.info("Another process is preparing the same data: %s.", news_of(folder))
+                lock.acquire(timeout=SECONDS_BETWEEN_REPORTS)
+            except Timeout:  # Report for the rank that has the lock, whose log may be hidden.
+                log.info("Another process is preparing the same data: %s.", progress_of(folder))
         try:
             yield
         finally:

@@ -28,7 +28,10 @@ RETRY_BUSY_HUB = 900.0  # After a rate limit or a server error.
 def model_folder(
     name: str, revision: str | None, patterns: Sequence[str]
 ) -> tuple[Path, str | None]:
-    """A local folder, or a snapshot of a Hub model's matching files and its commit."""
+    """The folder of a model's files, and its commit if it is on the Hub.
+
+    Of a Hub model, only the files that match `patterns` are downloaded.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         return path, None
@@ -170,7 +173,7 @@ def explained(name: str) -> Iterator[None]:
     except JobError:
         raise
     except Exception as error:
-        # Clients wrap the Hub's answer in errors of their own; the innermost says the most.
+        # Clients wrap the Hub's answer in errors of their own; the innermost is the most exact.
         for cause in reversed(list(_causes(_temporary_cause(error) or error))):
             if explanation := _explain(name, cause):
                 raise explanation from error
@@ -189,7 +192,7 @@ def _explain(name: str, error: BaseException) -> JobError | None:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     log_in = "set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.HFValidationError):
-        return JobError(f"{name} does not exist (looked from {Path.cwd()}), and is no Hub id.")
+        return JobError(f"{name} does not exist (looked from {Path.cwd()}), and is not a Hub id.")
     if isinstance(error, errors.GatedRepoError):
         return JobError(f"{name} is gated. Accept its terms on its Hub page, then {log_in}.")
     if isinstance(error, errors.RevisionNotFoundError):

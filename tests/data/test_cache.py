@@ -87,7 +87,7 @@ def test_a_rank_that_waits_shows_the_progress_of_the_one_that_builds(path, monke
             time.sleep(0.01)
 
     caplog.set_level(logging.INFO, "titanlite")
-    monkeypatch.setattr("titanlite.cache.SECONDS_BETWEEN_NEWS", 0.05)
+    monkeypatch.setattr("titanlite.cache.SECONDS_BETWEEN_REPORTS", 0.05)
     monkeypatch.setattr(tokens, "CHUNK_ROWS", 10)
     monkeypatch.setattr(tokens, "check_room", pause_until_shown)
     checks = counted(monkeypatch, tokens, "check_room")

@@ -37,7 +37,7 @@ def _small_windows(monkeypatch):
     monkeypatch.setattr(tokens, "CHUNK_ROWS", 7)
     for name, value in {
         "WINDOW_TOKENS": 0,
-        "WINDOW_ROWS": 5,
+        "WINDOW_SEQUENCES": 5,
         "LANE_BYTES": 1,
         "LANE_FILES": 2,
     }.items():
@@ -136,7 +136,7 @@ def test_one_more_row_comes_from_exactly_one_set():
 
 @pytest.mark.parametrize("data", [{}, STREAMED])
 def test_a_weight_is_a_share_of_tokens(tmp_path, data):
-    # Only one `b` fits in a row, so its rows are about half empty.
+    # Only one `b` fits in a sequence, so its sequences are about half empty.
     a = write_rows(tmp_path / "a.jsonl", [{"text": f"a{n:05}"} for n in range(400)])
     b = write_rows(tmp_path / "b.jsonl", [{"say": f"b{n:033}"} for n in range(30)])
     mix = [{"dataset": a, "weight": 3.0, **data}, {"dataset": b, "text": "{{ say }}"}]

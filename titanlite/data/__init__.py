@@ -1,1 +1,5 @@
-"""Source -> row -> example -> packed row -> batch."""
+"""From a job's data to its batches.
+
+`reading/` turns files into rows, and `examples/` tokenizes rows into examples. The modules here
+cache or stream the examples, pack them into sequences of `seq_len` tokens, and batch those.
+"""

@@ -1,4 +1,4 @@
-"""What the data hands to the loop."""
+"""The batch that the data gives to the training loop."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,21 +11,22 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Batch:
-    """One data-parallel rank's rows of a step. Every array is int64 `[rows, seq_len]`.
+    """One data-parallel rank's sequences of a step. Every array is int64 `[sequences, seq_len]`.
 
-    Every rank gets the same number of rows in every step; rows of padding fill up.
+    Every rank gets the same number of sequences in every step; sequences of padding make up
+    the number.
     """
 
     input_ids: np.ndarray
-    """0 in padding, which stands at a row's end."""
+    """Padding is token 0, and always comes at the end of a sequence."""
     labels: np.ndarray
     """The next token of the same example, or `IGNORE`."""
     positions: np.ndarray
-    """Counts up from 0 in each span that attends to itself. A row's padding is such a span."""
+    """Restarts at 0 in each span that attends only to itself. Padding is such a span."""
     examples: np.ndarray
-    """Which of its row's examples a token belongs to, from 0, or `PADDING`."""
+    """The index of the token's example within its sequence, or `PADDING`."""
     position: dict[str, Any] = field(default_factory=dict)
-    """Where the data stands after this step, as JSON. The union over the ranks resumes it."""
+    """The data position after this step, as JSON. To resume, merge those of all ranks."""
     span: int | None = None
     """The length of every span that attends to itself, if it is known ahead to be the same in all
     of this data. Padding may cut a sequence's last span short."""

@@ -1,8 +1,9 @@
-"""A tokenized set as an endless sequence of packed rows, any of which can be had at once.
+"""A data set that is tokenized ahead, from which any packed sequence of any epoch can be read.
 
-The pieces are dealt into windows, each a random sample of the whole set. An epoch takes the
-windows in a new order and packs each anew, into the number of rows that the cache remembers for
-it. So every epoch is equally long, and neither a start nor a resume packs more than one window.
+The pieces (see `packing.py`) are divided among windows, each a random sample of the whole set.
+Every epoch takes the windows in a new order and packs each of them again. The cache records how
+many sequences each window gave the first time, and later packings must give as many. So all epochs
+are equally long, and a run can start or resume anywhere after packing a single window.
 """
 
 import hashlib
@@ -19,11 +20,11 @@ from titanlite.data.batch import IGNORE
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.examples.tally import RowTally
 from titanlite.data.packing import (
-    PackedRow,
+    PackedSequence,
     Pieces,
     pack_in_order,
     pack_tightly,
-    packed_row,
+    packed_sequence,
     piece_bounds,
     pieces_at,
     shuffled,
@@ -44,16 +45,18 @@ class Counts:
     examples: int
     tokens: int
     trained: int
+    """Tokens that the model is trained to predict."""
     cut: int
+    """Conversations that `data.truncate` shortened."""
     untrained: int
     """Examples without a trained token."""
 
 
-def many(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def counted(tokens: Tokens, seq_len: int) -> Counts:
+def count_pass(tokens: Tokens, seq_len: int) -> Counts:
     index, cut = tokens.index, tokens.too_long(seq_len)
     lengths, trained = index["length"].astype(np.int64), index["trained"].astype(np.int64)
     lengths[cut] = seq_len
@@ -86,9 +89,9 @@ class CachedSet:
         may_be_too_long = longest > seq_len and not source.format.truncate
         if may_be_too_long and (count := len(self.tokens.too_long(seq_len))):
             raise JobError(
-                f"{count:,} of the {many(len(self.tokens.index), 'example')} of {source.name} "
+                f"{count:,} of the {plural(len(self.tokens.index), 'example')} of {source.name} "
                 f"{'is' if count == 1 else 'are'} longer than training.seq_len = {seq_len}, and a "
-                f"conversation is never split over rows. The longest is {where}. Set "
+                f"conversation is never split over sequences. The longest is {where}. Set "
                 f"training.seq_len = {longest} to hold them all, or data.truncate = true."
             )
         key = [facts["entry"], seq_len, seed, source.format.shuffle, WINDOW_PIECES]
@@ -97,8 +100,8 @@ class CachedSet:
         folder = built(entry("packing", key), self.write_packing)
         packing = read_json(folder / "packing.json")
         self.bounds = read_array(folder / "bounds", "<i8")
-        self.counts, self.window_rows = Counts(**packing["counts"]), np.array(packing["rows"])
-        self.rows = int(self.window_rows.sum())
+        self.counts, self.window_sequences = Counts(**packing["counts"]), np.array(packing["rows"])
+        self.sequences = int(self.window_sequences.sum())
         if not self.counts.trained:
             cause = (
                 f"within training.seq_len = {seq_len}. Raise it" if self.counts.cut else "at all"
@@ -112,12 +115,13 @@ class CachedSet:
 
     @property
     def fill(self) -> float:
-        return self.counts.tokens / (self.rows * self.seq_len)
+        """The share of the sequences' tokens that is not padding."""
+        return self.counts.tokens / (self.sequences * self.seq_len)
 
     @property
     def span(self) -> int | None:
         """The distance between the starts of pieces in a sequence, if it is always the same."""
-        if self.bounds[-1] == self.rows:  # No sequence holds more than one piece.
+        if self.bounds[-1] == self.sequences:  # No sequence holds more than one piece.
             return self.seq_len
         length = int(self.tokens.index["length"][0])
         if self.counts.tokens != length * self.counts.examples or self.seq_len % length:
@@ -127,13 +131,13 @@ class CachedSet:
     def write_packing(self, folder: Path) -> None:
         self.bounds = piece_bounds(self.tokens, self.seq_len, truncate=True)
         self.bounds.astype("<i8", copy=False).tofile(folder / "bounds")
-        rows = []
+        sequences = []
         with progress(f"Packing {self.source.name}", self.windows, "windows") as advance:
             for window in range(self.windows):
-                rows.append(len(self.pack(self.pieces(window), window, epoch=0)))
+                sequences.append(len(self.pack(self.pieces(window), window, epoch=0)))
                 advance(1)
-        counts = vars(counted(self.tokens, self.seq_len))
-        (folder / "packing.json").write_text(json.dumps({"counts": counts, "rows": rows}))
+        counts = vars(count_pass(self.tokens, self.seq_len))
+        (folder / "packing.json").write_text(json.dumps({"counts": counts, "rows": sequences}))
 
     @property
     def windows(self) -> int:
@@ -144,9 +148,10 @@ class CachedSet:
 
     def pieces(self, window: int) -> Pieces:
         if self.source.format.shuffle:
-            # One piece from every run of `windows` pieces, at a random turn.
-            turns = self.rng().integers(self.windows, size=WINDOW_PIECES)
-            numbers = np.arange(WINDOW_PIECES) * self.windows + (turns + window) % self.windows
+            # Each group of `windows` consecutive pieces gives one piece to every window. A random
+            # rotation for each group keeps a periodic file from filling a window with one kind.
+            rotations = self.rng().integers(self.windows, size=WINDOW_PIECES)
+            numbers = np.arange(WINDOW_PIECES) * self.windows + (rotations + window) % self.windows
         else:
             numbers = np.arange(WINDOW_PIECES) + window * WINDOW_PIECES
         return pieces_at(self.tokens, self.bounds, numbers[numbers < self.bounds[-1]], self.seq_len)
@@ -158,28 +163,30 @@ class CachedSet:
 
     def _window(self, epoch: int, window: int) -> tuple[Pieces, list[list[int]]]:
         pieces = self.pieces(window)
-        rows = self.pack(pieces, window, epoch)
-        if len(rows) != self.window_rows[window]:
-            rows = self.pack(pieces, window, epoch=0)  # The same rows, in a new order.
+        sequences = self.pack(pieces, window, epoch)
+        if len(sequences) != self.window_sequences[window]:
+            # This packing would change the epoch's length. Reuse the first one, in a new order.
+            sequences = self.pack(pieces, window, epoch=0)
         if self.source.format.shuffle:
-            rows = shuffled(rows, self.rng(epoch, window, 0))
-        return pieces, rows
+            sequences = shuffled(sequences, self.rng(epoch, window, 0))
+        return pieces, sequences
 
     def _epoch_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The windows in this epoch's order, and the row at which each starts."""
+        """The windows in this epoch's order, and the sequence at which each starts."""
         shuffle = self.source.format.shuffle
         order = self.rng(epoch).permutation(self.windows) if shuffle else np.arange(self.windows)
-        return order, np.cumsum(self.window_rows[order]) - self.window_rows[order]
+        return order, np.cumsum(self.window_sequences[order]) - self.window_sequences[order]
 
-    def row(self, number: int) -> PackedRow:
-        epoch, number = divmod(number, self.rows)
+    def sequence(self, number: int) -> PackedSequence:
+        """The sequence with this number, counted across epochs."""
+        epoch, number = divmod(number, self.sequences)
         order, starts = self.epoch_order(epoch)
         place = np.searchsorted(starts, number, side="right") - 1
-        pieces, rows = self.window(epoch, int(order[place]))
-        return packed_row(self.tokens, pieces, rows[number - starts[place]])
+        pieces, sequences = self.window(epoch, int(order[place]))
+        return packed_sequence(self.tokens, pieces, sequences[number - starts[place]])
 
-    def one_pass(self) -> Iterator[PackedRow]:
-        return map(self.row, range(self.rows))
+    def one_pass(self) -> Iterator[PackedSequence]:
+        return map(self.sequence, range(self.sequences))
 
     def first_hashes(self, sequences: int) -> np.ndarray:
         """The hashes of at least the examples in the first `sequences` sequences of a pass."""
@@ -193,7 +200,8 @@ class CachedSet:
             "more left out, because training has the same example": self.duplicates,
         }
         line = (
-            f"{self.source.name}: {many(counts.examples, 'example')}, {counts.tokens:,} tokens "
-            f"({counts.trained:,} trained), in {many(self.rows, 'row')}, {self.fill:.1%} full"
+            f"{self.source.name}: {plural(counts.examples, 'example')}, {counts.tokens:,} tokens "
+            f"({counts.trained:,} trained), in {plural(self.sequences, 'sequence')}, "
+            f"{self.fill:.1%} full"
         ) + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
         return line + self.tally.summary()

@@ -17,7 +17,7 @@ from titanlite.data.cached_set import CachedSet
 from titanlite.data.estimate import estimate_rows
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.mix import Mix
-from titanlite.data.packing import PackedRow
+from titanlite.data.packing import PackedSequence
 from titanlite.data.prefetch import AHEAD, prefetched
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
 from titanlite.data.streamed_set import Lane, Place, StreamedSet
@@ -32,8 +32,8 @@ STREAM_VALIDATION_BATCHES = 50
 DataSet = CachedSet | StreamedSet
 
 
-def own_places(global_batch_size: int, rank: int, ranks: int) -> range:
-    """The places in the global batch of a rank's rows. Those past its end are padding."""
+def own_slots(global_batch_size: int, rank: int, ranks: int) -> range:
+    """The slots of the global batch that a rank holds. Those past its end are padding."""
     each = -(-global_batch_size // ranks)
     return range(rank * each, (rank + 1) * each)
 
@@ -56,13 +56,14 @@ class Corpus:
 
     @cached_property
     def mix(self) -> Mix:
-        # A weight is a share of tokens, so a set whose rows are emptier gives more rows.
+        # A weight is a share of the tokens, so a set with more padding must give more sequences.
         return Mix([part.source.weight / part.fill for part in self.training])
 
     @cached_property
     def rows_per_epoch(self) -> int | None:
-        sizes = [part.rows for part in self.training if isinstance(part, CachedSet)]
-        return self.mix.rows_to_see(sizes) if len(sizes) == len(self.training) else None
+        """The number of packed sequences in an epoch, or None if any set is streamed."""
+        sizes = [part.sequences for part in self.training if isinstance(part, CachedSet)]
+        return self.mix.sequences_to_see_all(sizes) if len(sizes) == len(self.training) else None
 
     @property
     def fingerprint(self) -> str:
@@ -121,57 +122,65 @@ class Corpus:
     def read_batches(
         self, global_batch_size: int, rank: int, ranks: int, position: dict[str, Any] | None
     ) -> Iterator[Batch]:
-        places = own_places(global_batch_size, rank, ranks)
-        for rows, after in self.steps(global_batch_size, places, position or {}, store=False):
-            yield self.batch(rows, len(places), after, self.training_span)
+        slots = own_slots(global_batch_size, rank, ranks)
+        for sequences, after in self.steps(global_batch_size, slots, position or {}, store=False):
+            yield self.batch(sequences, len(slots), after, self.training_span)
 
     def steps(
-        self, size: int, places: range, position: dict[str, Any], store: bool
-    ) -> Iterator[tuple[list[PackedRow], dict[str, Any]]]:
-        """Each step's rows at `places` of a global batch of `size`, and the position after it."""
-        streams = {n: part for n, part in enumerate(self.training) if isinstance(part, StreamedSet)}
-        if streams and self.job.validation.holdout:
-            # A stream's examples are not known ahead, so here it is training that gives way
-            # where both sides of the holdout have the same example.
-            scored = (self.most_validation_batches or 0) * size
-            held_out = [NO_HASHES, *(part.first_hashes(scored) for part in self.validation)]
-            excluded = np.sort(np.concatenate(held_out))
-            streams = {n: replace(stream, excluded=excluded) for n, stream in streams.items()}
+        self, size: int, slots: range, position: dict[str, Any], store: bool
+    ) -> Iterator[tuple[list[PackedSequence], dict[str, Any]]]:
+        """Yield each step's sequences in `slots` of a global batch, and the position after it.
+
+        The position holds the epoch, the number of its sequences that have been used ("rows"),
+        and each lane's own position. Without a stream, the whole batch counts as one lane.
+        """
+        streams = self.training_streams(size)
         most = min((stream.most_lanes for stream in streams.values()), default=1)
-        count = max(lanes for lanes in range(1, most + 1) if size % lanes == 0)
-        width = size // count  # Lane `n` fills the places from `n * width` on.
-        followed = sorted({place // width for place in places if place < size})
-        lanes = {
-            (n, lane): Lane(streams[n], lane, count, store) for n in streams for lane in followed
-        }
+        lane_count = max(count for count in range(1, most + 1) if size % count == 0)
+        width = size // lane_count  # Lane `k` fills the `width` slots from `k * width` on.
+        own_lanes = sorted({slot // width for slot in slots if slot < size})
+        lanes = {(n, k): Lane(streams[n], k, lane_count, store) for n in streams for k in own_lanes}
         for key, lane in lanes.items():
             lane.position = position.get(lane_name(*key), lane.position)
-        readers = {key: lane.rows() for key, lane in lanes.items()}
+        readers = {key: lane.sequences() for key, lane in lanes.items()}
 
         epoch, done = position.get("epoch", 0), position.get("rows", 0)
         per_epoch = self.mix.counts(self.rows_per_epoch or 0)
         while True:
-            rows = []
-            for place in (p for lane in followed for p in range(lane * width, (lane + 1) * width)):
-                # Every lane follows the mix's order by itself, each from its own starting point.
-                turn, lane_number = done // count + place, place // width
+            sequences = []
+            # A rank reads all the slots of its lanes, even other ranks', to keep its place in them.
+            for slot in (s for k in own_lanes for s in range(k * width, (k + 1) * width)):
+                # Each lane follows the mix's order by itself, starting at its first slot.
+                turn, k = done // lane_count + slot, slot // width
                 if self.rows_per_epoch and turn >= self.rows_per_epoch:
                     break
-                if not streams and place not in places:
+                if not streams and slot not in slots:
                     continue
                 n = self.mix.part(turn)
                 if isinstance(part := self.training[n], StreamedSet):
-                    row = next(readers[n, lane_number])
-                else:
-                    taken = self.mix.counts(turn)[n] - self.mix.counts(lane_number * width)[n]
-                    row = part.row(epoch * per_epoch[n] + taken * count + lane_number)
-                if place in places:
-                    rows.append(row)
+                    sequence = next(readers[n, k])
+                else:  # Of a cached set, lane `k` takes every `lane_count`-th sequence from `k` on.
+                    taken = self.mix.counts(turn)[n] - self.mix.counts(k * width)[n]
+                    sequence = part.sequence(epoch * per_epoch[n] + taken * lane_count + k)
+                if slot in slots:
+                    sequences.append(sequence)
             done += size
             if self.rows_per_epoch and done >= self.rows_per_epoch:
                 epoch, done = epoch + 1, 0
             after = {lane_name(*key): lane.position for key, lane in lanes.items()}
-            yield rows, {"epoch": epoch, "rows": done, **after}
+            yield sequences, {"epoch": epoch, "rows": done, **after}
+
+    def training_streams(self, global_batch_size: int) -> dict[int, StreamedSet]:
+        """The streamed training sets by their index in the mix, without held-out examples."""
+        streams = {n: part for n, part in enumerate(self.training) if isinstance(part, StreamedSet)}
+        if not (streams and self.job.validation.holdout):
+            return streams
+        # Both sides of a holdout can have the same example. A stream's examples are not known
+        # ahead, so it is training that leaves such an example out, and not validation.
+        scored = (self.most_validation_batches or 0) * global_batch_size
+        held_out = [NO_HASHES, *(part.first_hashes(scored) for part in self.validation)]
+        excluded = np.sort(np.concatenate(held_out))
+        return {n: replace(stream, excluded=excluded) for n, stream in streams.items()}
 
     @property
     def most_validation_batches(self) -> int | None:
@@ -179,15 +188,13 @@ class Corpus:
         return self.job.validation.steps or (STREAM_VALIDATION_BATCHES if streamed else None)
 
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        places, most = own_places(global_batch_size, rank, ranks), self.most_validation_batches
+        slots, most = own_slots(global_batch_size, rank, ranks), self.most_validation_batches
         # The sets take turns, so that a limit on the batches leaves no set of a mix out.
-        rows = round_robin(part.one_pass() for part in self.validation)
+        sequences = round_robin(part.one_pass() for part in self.validation)
         for _ in itertools.islice(itertools.count(), most):
-            if not (taken := list(itertools.islice(rows, global_batch_size))):
+            if not (taken := list(itertools.islice(sequences, global_batch_size))):
                 return
-            yield self.batch(
-                taken[places.start : places.stop], len(places), {}, self.validation_span
-            )
+            yield self.batch(taken[slots.start : slots.stop], len(slots), {}, self.validation_span)
 
     @cached_property
     def training_span(self) -> int | None:
@@ -205,23 +212,25 @@ class Corpus:
         return spans.pop() if len(spans) == 1 else None
 
     def batch(
-        self, rows: Sequence[PackedRow], size: int, position: dict[str, Any], span: int | None
+        self,
+        sequences: Sequence[PackedSequence],
+        size: int,
+        position: dict[str, Any],
+        span: int | None,
     ) -> Batch:
         seq_len = self.job.training.seq_len
         input_ids, labels, positions, examples = (
             np.full((size, seq_len), value, np.int64) for value in (0, IGNORE, 0, PADDING)
         )
         positions[:] = np.arange(seq_len)
-        for n, row in enumerate(rows):
-            end = len(row.input_ids)
-            input_ids[n, :end], labels[n, :end], examples[n, :end] = (
-                row.input_ids,
-                row.labels,
-                row.examples,
-            )
-            positions[n, end:] -= end
+        for n, sequence in enumerate(sequences):
+            end = len(sequence.input_ids)
+            input_ids[n, :end] = sequence.input_ids
+            labels[n, :end] = sequence.labels
+            examples[n, :end] = sequence.examples
+            positions[n, end:] -= end  # The padding is a span of its own.
             if self.job.data.isolate_documents:
-                positions[n, :end] = row.positions
+                positions[n, :end] = sequence.positions
         return Batch(input_ids, labels, positions, examples, position, span)
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
@@ -248,6 +257,7 @@ class Corpus:
         return lines
 
     def pinned(self, job: Job) -> Job:
+        """The job, with the revision of each Hub set replaced by the commit that was read."""
         commits = [part.source.commit or part.source.format.revision for part in self.training]
         if job.validation.dataset and self.validation and self.validation[0].source.commit:
             job = job.updated(validation={"revision": self.validation[0].source.commit})
@@ -257,7 +267,7 @@ class Corpus:
         return job.updated(data={"mix": [p.model_copy(update={"revision": c}) for p, c in parts]})
 
 
-def round_robin(passes: Iterable[Iterator[PackedRow]]) -> Iterator[PackedRow]:
+def round_robin(passes: Iterable[Iterator[PackedSequence]]) -> Iterator[PackedSequence]:
     waiting = deque(passes)
     while waiting:
         rest = waiting.popleft()
@@ -271,7 +281,7 @@ def lane_name(part: int, lane: int) -> str:
 
 
 def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
-    """Every rank calls this; one fills the cache while the others wait."""
+    """Open the job's data. Every rank calls this; one fills the cache while the others wait."""
 
     def opened(source: Source, seed: int, excluded: np.ndarray = NO_HASHES) -> DataSet:
         kind = StreamedSet if source.streaming else CachedSet

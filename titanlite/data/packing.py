@@ -1,6 +1,7 @@
-"""Filling rows of `seq_len` tokens, a bounded window of pieces at a time.
+"""Packing examples into sequences of `seq_len` tokens.
 
-A piece is a whole example, or one row's worth of a document that is longer than a row.
+What is packed is a *piece*: a whole example, or up to `seq_len` tokens of a longer document.
+Pieces are packed one *window* at a time, so that time and memory do not grow with the data set.
 """
 
 import bisect
@@ -14,11 +15,11 @@ from titanlite.config.schema import DataFormat
 from titanlite.data.batch import IGNORE
 from titanlite.data.tokens import Tokens
 
-DRAWS = 4  # Random pieces that are tried before the best fit is taken.
+DRAWS = 4  # How many random pieces are tried before the best fit is taken.
 
 
-class PackedRow(NamedTuple):
-    """The real tokens of a row, as in `Batch`, without the padding."""
+class PackedSequence(NamedTuple):
+    """The real tokens of a sequence, as in `Batch`, without the padding."""
 
     input_ids: np.ndarray
     labels: np.ndarray
@@ -27,13 +28,15 @@ class PackedRow(NamedTuple):
 
 
 class Pieces(NamedTuple):
+    """For each piece: its example's index, its first token within that example, and its length."""
+
     example: np.ndarray
     offset: np.ndarray
     length: np.ndarray
 
 
 def piece_bounds(tokens: Tokens, seq_len: int, truncate: bool) -> np.ndarray:
-    """Example `i` is the pieces from `bounds[i]` to `bounds[i + 1]`."""
+    """Number the pieces: example `i` has those from `bounds[i]` up to `bounds[i + 1]`."""
     counts = -(-tokens.index["length"] // seq_len)
     counts[tokens.too_long(seq_len)] = truncate  # Cut to one piece, or left out.
     return np.concatenate([[0], np.cumsum(counts)])
@@ -46,57 +49,60 @@ def pieces_at(tokens: Tokens, bounds: np.ndarray, numbers: np.ndarray, seq_len: 
 
 
 def pack_in_order(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
-    """Each row's pieces, in the order given: a piece that does not fit starts the next row."""
-    rows: list[list[int]] = []
+    """The pieces of each sequence, in the order given. One that does not fit starts the next."""
+    sequences: list[list[int]] = []
     room = 0
     for piece, length in enumerate(lengths.tolist()):
         if length > room:
-            rows.append([])
+            sequences.append([])
             room = seq_len
-        rows[-1].append(piece)
+        sequences[-1].append(piece)
         room -= length
-    return rows
+    return sequences
 
 
 def pack_tightly(lengths: np.ndarray, seq_len: int, rng: np.random.Generator) -> list[list[int]]:
-    """Each row's pieces, with little room left over.
+    """The pieces of each sequence, chosen to leave little room for padding.
 
-    A row starts with the longest piece left, which is the hardest to place, goes on with random
-    ones, and ends with the best fits. Best fits alone would fill a row with pieces of one length.
+    A sequence starts with the longest piece left, which is the hardest to place. It continues with
+    random pieces while they leave useful room, and ends with those that fit best. With best fits
+    alone, each sequence would hold pieces of only one length.
     """
     order = rng.permutation(len(lengths))
     draws = itertools.cycle(lengths[rng.permutation(order)].tolist())
     waiting: dict[int, list[int]] = defaultdict(list)  # The pieces of each length.
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         waiting[length].append(piece)
-    sizes, typical, rows = sorted(waiting), lengths.mean(), []
+    sizes, typical, sequences = sorted(waiting), lengths.mean(), []
     while sizes:
-        row: list[int] = []
+        sequence: list[int] = []
         room = seq_len
         while sizes and sizes[0] <= room:
             length = sizes[bisect.bisect(sizes, room) - 1]
-            for drawn in itertools.islice(draws, DRAWS if row and length < room else 0):
+            for drawn in itertools.islice(draws, DRAWS if sequence and length < room else 0):
                 if waiting[drawn] and (room - drawn >= typical or waiting.get(room - drawn)):
                     length = drawn
                     break
-            row.append(waiting[length].pop())
+            sequence.append(waiting[length].pop())
             room -= length
             if not waiting[length]:
                 del sizes[bisect.bisect_left(sizes, length)]
-        rows.append(row)
-    return rows
+        sequences.append(sequence)
+    return sequences
 
 
-def shuffled(rows: list[list[int]], rng: np.random.Generator) -> list[list[int]]:
-    """The rows in a random order, and the pieces of each too."""
-    rank = rng.random(sum(map(len, rows))).tolist()
-    return [sorted(rows[i], key=rank.__getitem__) for i in rng.permutation(len(rows)).tolist()]
+def shuffled(sequences: list[list[int]], rng: np.random.Generator) -> list[list[int]]:
+    """The sequences in a random order, and the pieces of each too."""
+    rank = rng.random(sum(map(len, sequences))).tolist()
+    return [
+        sorted(sequences[i], key=rank.__getitem__) for i in rng.permutation(len(sequences)).tolist()
+    ]
 
 
-def packed(
+def pack_window(
     tokens: Tokens, seq_len: int, format: DataFormat, rng: np.random.Generator
 ) -> tuple[Pieces, list[list[int]]]:
-    """All of `tokens` as one window."""
+    """Pack all of `tokens` as one window."""
     bounds = piece_bounds(tokens, seq_len, format.truncate)
     pieces = pieces_at(tokens, bounds, np.arange(bounds[-1]), seq_len)
     if format.shuffle and bounds[-1]:
@@ -104,14 +110,14 @@ def packed(
     return pieces, pack_in_order(pieces.length, seq_len)
 
 
-def packed_row(tokens: Tokens, pieces: Pieces, chosen: list[int]) -> PackedRow:
+def packed_sequence(tokens: Tokens, pieces: Pieces, chosen: list[int]) -> PackedSequence:
     example, offset, length = (column[chosen] for column in pieces)
     entries, ends = tokens.index[example], np.cumsum(length)
     examples = np.repeat(np.arange(len(chosen)), length)
     positions = np.arange(ends[-1]) - (ends - length)[examples]
     input_ids = tokens.values[(entries["ids"] + offset)[examples] + positions]
     labels = tokens.values.take((entries["labels"] + offset + 1)[examples] + positions, mode="clip")
-    # The last token of a piece has a label only where its document goes on in another row.
-    goes_on = entries["splittable"] & (offset + length < entries["length"])
-    labels[ends[~goes_on] - 1] = IGNORE
-    return PackedRow(input_ids, labels, positions, examples)
+    # The last token of a piece has a label only if its document continues in another sequence.
+    continues = entries["splittable"] & (offset + length < entries["length"])
+    labels[ends[~continues] - 1] = IGNORE
+    return PackedSequence(input_ids, labels, positions, examples)

@@ -1,7 +1,8 @@
-"""A set that is read, tokenized and packed as the run goes.
+"""A data set that is read, tokenized and packed during the run, one window of examples at a time.
 
-A large stream's files are dealt to lanes. Each lane fills fixed places of every global batch, so
-a rank reads only the lanes of its own rows, and the batches do not depend on the number of ranks.
+The files of a large stream are divided among *lanes*. Each lane fills fixed slots of every global
+batch: with 4 lanes and a batch of 8, lane 0 fills slots 0 and 1, lane 1 fills 2 and 3, and so on.
+A rank reads only the lanes of its own slots, and the batches do not depend on the number of ranks.
 """
 
 import json
@@ -17,19 +18,20 @@ import numpy as np
 from titanlite.cache import built, digest, entry
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.examples.tally import RowTally
-from titanlite.data.packing import PackedRow, Pieces, packed, packed_row
+from titanlite.data.packing import PackedSequence, Pieces, pack_window, packed_sequence
 from titanlite.data.reading.rows import Cursor
 from titanlite.data.reading.sources import Source
-from titanlite.data.tokens import Chunk, Tokens, UsedIds, chunks, flattened
+from titanlite.data.tokens import Chunk, Tokens, UsedIds, chunks, flatten
 from titanlite.errors import JobError
 from titanlite.files import read_json
 
 log = logging.getLogger(__name__)
 
-WINDOW_TOKENS, WINDOW_ROWS = 2**20, 64  # A window holds at least both.
+WINDOW_TOKENS, WINDOW_SEQUENCES = 2**20, 64  # A window has enough tokens for both.
 CHUNK_CHARACTERS = 2**19
 MOST_LANES = 16
-# Lanes of many files end almost together, so none repeats while another is far from its end.
+# The least that a lane gets. With several files each, the lanes end at nearly the same time, so
+# that none repeats its data while another is far from its end.
 LANE_BYTES, LANE_FILES = 2**30, 8
 
 
@@ -81,10 +83,10 @@ class StreamedSet:
 
     @cached_property
     def fill(self) -> float:
-        pieces, rows = packed(
+        pieces, sequences = pack_window(
             self.sample.tokens, self.seq_len, self.source.format, np.random.default_rng(0)
         )
-        return pieces.length.sum() / (len(rows) * self.seq_len) if rows else 1.0
+        return pieces.length.sum() / (len(sequences) * self.seq_len) if sequences else 1.0
 
     @property
     def most_lanes(self) -> int:
@@ -92,8 +94,8 @@ class StreamedSet:
         lanes = self.source.size // max(LANE_BYTES, LANE_FILES * largest)
         return max(1, min(MOST_LANES, lanes)) if self.source.format.shuffle else 1
 
-    def one_pass(self) -> Iterator[PackedRow]:
-        return Lane(self, 0, 1, store=True).rows(once=True)
+    def one_pass(self) -> Iterator[PackedSequence]:
+        return Lane(self, 0, 1, store=True).sequences(once=True)
 
     def first_hashes(self, sequences: int) -> np.ndarray:
         """The hashes of at least the examples in the first `sequences` sequences of a pass."""
@@ -106,15 +108,11 @@ class StreamedSet:
         return np.concatenate(hashes)
 
     def summary(self) -> str:
-        line, tally = (
-            f"{self.source.name}: streamed, {self.source.size / 1e6:,.1f} MB",
-            self.sample.tally,
-        )
-        return (
-            f"{line}; in its first {tally.rows:,} rows:{tally.summary()[1:]}"
-            if tally.summary()
-            else line
-        )
+        line = f"{self.source.name}: streamed, {self.source.size / 1e6:,.1f} MB"
+        tally = self.sample.tally
+        if clauses := tally.summary().removeprefix("; "):
+            line += f"; in its first {tally.rows:,} rows: {clauses}"
+        return line
 
 
 def lane_files(source: Source, lane: int, lanes: int) -> Source:
@@ -129,47 +127,51 @@ def lane_files(source: Source, lane: int, lanes: int) -> Source:
 
 
 class Lane:
-    """One lane's packed rows. With `store`, the windows that it tokenizes are kept in the cache."""
+    """One lane's sequences. With `store`, the windows that it tokenizes are kept in the cache."""
 
     def __init__(self, stream: StreamedSet, lane: int, lanes: int, store: bool):
         self.source, self.encoder = lane_files(stream.source, lane, lanes), stream.encoder
         self.seq_len, self.seed, self.store = stream.seq_len, (stream.seed, lane), store
         self.excluded, self.unanswered = stream.excluded, 0
-        self.window_tokens = max(WINDOW_TOKENS, WINDOW_ROWS * self.seq_len)
-        # The stamps, because a stream's fingerprint does not cover every byte.
+        self.window_tokens = max(WINDOW_TOKENS, WINDOW_SEQUENCES * self.seq_len)
+        # The cache key has the files' stamps, because the fingerprint does not cover every byte.
         stamps = [file.stamp for file in self.source.files]
         order = self.seed if self.source.format.shuffle else None
         self.key = digest([stream.fingerprint, stamps, order, self.window_tokens])
         self.reading: tuple[Place, Generator[Chunk, None, None]] | None = None
+        # "row" counts the window's sequences that have been used. Checkpoints store these names.
         self.position: dict[str, Any] = {"place": list(Place()), "row": 0, "too_long": 0}
 
     def rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
     def pack(self, tokens: Tokens, place: Place) -> tuple[Pieces, list[list[int]]]:
-        return packed(tokens, self.seq_len, self.source.format, self.rng(*place))
+        return pack_window(tokens, self.seq_len, self.source.format, self.rng(*place))
 
-    def rows(self, once: bool = False) -> Iterator[PackedRow]:
-        """The rows from `position` on, which follows them; endless, or `once` through."""
+    def sequences(self, once: bool = False) -> Iterator[PackedSequence]:
+        """Yield the sequences from `self.position` on, and keep it up to date.
+
+        They repeat for ever, unless `once` asks for a single pass.
+        """
         place, first = Place(*self.position["place"]), self.position["row"]
-        too_long, last_with_rows = self.position["too_long"], place.epoch - (not first)
+        too_long, last_epoch_with_data = self.position["too_long"], place.epoch - (not first)
         while not (once and place.epoch):
             tokens, after, tally = self.window(place)
             tokens = tokens.without(self.excluded)
-            pieces, rows = self.pack(tokens, place)
-            if not first and not place.epoch:  # A later pass meets the same ones again.
+            pieces, sequences = self.pack(tokens, place)
+            if not first and not place.epoch:  # Count each window once, and only in the first pass.
                 too_long = self.count_too_long(too_long, len(tokens.too_long(self.seq_len)))
                 self.count_unanswered(tally)
-            for number in range(first, len(rows)):
+            for number in range(first, len(sequences)):
                 self.position = {"place": list(place), "row": number + 1, "too_long": too_long}
-                last_with_rows = place.epoch
-                yield packed_row(tokens, pieces, rows[number])
-            if after.epoch > last_with_rows + 1:
-                raise self.nothing_fits() if too_long else self.source.no_rows()
+                last_epoch_with_data = place.epoch
+                yield packed_sequence(tokens, pieces, sequences[number])
+            if after.epoch > last_epoch_with_data + 1:
+                raise self.nothing_fits_error() if too_long else self.source.no_rows()
             place, first = after, 0
 
     def count_too_long(self, before: int, more: int) -> int:
-        if (before + more).bit_length() > before.bit_length():  # Each time that the count doubles.
+        if (before + more).bit_length() > before.bit_length():  # Warn whenever the count doubles.
             fate = (
                 "cut" if self.source.format.truncate else "left out; data.truncate would cut them"
             )
@@ -187,7 +189,7 @@ class Lane:
                 *(self.source.name, tally.first_unanswered, self.unanswered),
             )
 
-    def nothing_fits(self) -> JobError:
+    def nothing_fits_error(self) -> JobError:
         return JobError(
             f"Every conversation of {self.source.name} is longer than training.seq_len = "
             f"{self.seq_len}. Raise it, or set data.truncate = true."
@@ -210,6 +212,7 @@ class Lane:
         return Window(tokens, Place(*facts["after"]), RowTally(**facts["tally"]))
 
     def read(self, place: Place) -> Window:
+        """Read and tokenize a window. The file stays open for the window after it."""
         if self.reading is None or self.reading[0] != place:
             files = self.source.files
             if self.source.format.shuffle:
@@ -227,6 +230,6 @@ class Lane:
             if count >= self.window_tokens:
                 after = Place(place.epoch, chunk.file, *chunk.after)
                 self.reading = after, rest
-                return Window(flattened(examples), after, tally)
+                return Window(flatten(examples), after, tally)
         self.reading = None
-        return Window(flattened(examples), Place(place.epoch + 1), tally)
+        return Window(flatten(examples), Place(place.epoch + 1), tally)

@@ -1,4 +1,4 @@
-"""Tokenized examples as two flat arrays, in memory or mapped from the cache."""
+"""Tokenizing a data set into two flat arrays, and keeping those in the cache."""
 
 import hashlib
 import itertools
@@ -30,14 +30,11 @@ NO_HASHES = np.zeros(0, "<u8")
 ENTRY = np.dtype(
     [
         ("ids", "<i8"),  # Where the example starts in `values`.
-        ("labels", "<i8"),  # The same place, where every token is trained.
+        ("labels", "<i8"),  # Where its labels start. Equal to `ids` if every token is trained.
         ("length", "<i4"),
         ("trained", "<i4"),
         ("splittable", "?"),
-        (
-            "hash",
-            "<u8",
-        ),  # Of the token ids. It keeps copies of an example on one side of a holdout.
+        ("hash", "<u8"),  # Of the token ids, to find copies on both sides of a holdout.
     ]
 )
 
@@ -50,7 +47,7 @@ class Tokens:
     """An `ENTRY` for each example."""
 
     def too_long(self, seq_len: int) -> np.ndarray:
-        """The conversations that do not fit in a row."""
+        """The indices of the conversations that do not fit in a sequence."""
         return np.flatnonzero(~self.index["splittable"] & (self.index["length"] > seq_len))
 
     def without(self, hashes: np.ndarray) -> "Tokens":
@@ -73,7 +70,7 @@ class UsedIds:
     """Those in examples that are not documents."""
 
     def add(self, tokens: Tokens) -> None:
-        """Add the ids of `tokens`, as `flattened` returned them."""
+        """Add the ids of `tokens`, as `flatten` returned them."""
         lengths = tokens.index["length"]
         count = int(lengths.sum())
         ids, labels = tokens.values[:count], tokens.values[len(tokens.values) - count :]
@@ -88,7 +85,7 @@ class UsedIds:
             used.update(np.flatnonzero(np.bincount(values)).tolist())
 
 
-def flattened(examples: Sequence[Example]) -> Tokens:
+def flatten(examples: Sequence[Example]) -> Tokens:
     if not examples:
         return Tokens(np.zeros(0, "<i4"), np.zeros(0, ENTRY))
     lengths = np.array([len(example.input_ids) for example in examples])
@@ -129,7 +126,7 @@ class Chunk(NamedTuple):
 def chunks(
     source: Source, most: int, first_file: int = 0, start: Cursor = START
 ) -> Generator[Chunk, None, None]:
-    """The rows from a place on, about `most` characters at a time."""
+    """The rows from `start` in `first_file` on, in chunks of about `most` characters."""
     rows, size, before = [], 0, 0
     for number, file in enumerate(source.files[first_file:], first_file):
         for row, after, share in source.records(file, start if number == first_file else START):
@@ -145,7 +142,7 @@ def chunks(
         yield Chunk(rows, size, len(source.files), START, before)
 
 
-class Encoded(NamedTuple):
+class EncodedChunk(NamedTuple):
     tokens: Tokens
     longest: tuple[int, str]
     """The length and place of the longest conversation."""
@@ -153,18 +150,19 @@ class Encoded(NamedTuple):
     tally: RowTally
 
 
-def encoded(encoder: Encoder, chunk: Chunk) -> Encoded:
+def encode_chunk(encoder: Encoder, chunk: Chunk) -> EncodedChunk:
     tally = RowTally()
     examples = encoder.encode(chunk.rows, tally)
     conversations = (example for example in examples if not example.splittable)
     found = max(conversations, key=lambda example: len(example.input_ids), default=None)
     longest = (len(found.input_ids), chunk.rows[found.row].where) if found else (0, "")
-    return Encoded(flattened(examples), longest, chunk.read, tally)
+    return EncodedChunk(flatten(examples), longest, chunk.read, tally)
 
 
-def encoded_chunks(source: Source, encoder: Encoder) -> Generator[Encoded, None, None]:
-    rest, encode = chunks(source, CHUNK_CHARACTERS), partial(encoded, encoder)
-    yield from map(encode, itertools.islice(rest, 1))  # Here, where a notice can be shown.
+def encoded_chunks(source: Source, encoder: Encoder) -> Generator[EncodedChunk, None, None]:
+    rest, encode = chunks(source, CHUNK_CHARACTERS), partial(encode_chunk, encoder)
+    # The first chunk is encoded in this process, because a worker's warnings are not shown.
+    yield from map(encode, itertools.islice(rest, 1))
     yield from worked(encode, rest, lambda chunk: chunk.characters, process_count(source.size))
 
 
@@ -177,7 +175,9 @@ def check_room(name: str, needed: float) -> None:
 
 
 def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
-    hashers = [hashlib.sha256() for _ in range(3)]  # One each, so that the chunks do not show.
+    # Ids, labels and lengths are hashed apart, so that the fingerprint does not depend on where
+    # the chunks end.
+    hashers = [hashlib.sha256() for _ in range(3)]
     used, tally = UsedIds(), RowTally()
     longest, written, shown = (0, ""), 0, 0
     with (
@@ -204,9 +204,8 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
             values.write(tokens.values.data)
             index.write(tokens.index.tobytes())
             written += len(tokens.values)
-            check_room(
-                source.name, (values.tell() + index.tell()) * (source.size / max(read, 1) - 1)
-            )
+            bytes_so_far = values.tell() + index.tell()
+            check_room(source.name, bytes_so_far * (source.size / max(read, 1) - 1))
             advance(int(read // 10**6) - shown)
             shown = int(read // 10**6)
             (folder / PROGRESS).write_text(f"{read / source.size:.0%} done")
@@ -223,7 +222,7 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
 
 
 def cached_tokens(source: Source, encoder: Encoder) -> tuple[Tokens, dict[str, Any]]:
-    """A whole set's tokens, and facts about them. Only the first call for them tokenizes."""
+    """A whole set's tokens and their `facts.json`. They are tokenized only if not yet cached."""
     folder = entry("tokens", [source.content, encoder.fingerprint])
     built(folder, lambda new: write_tokens(new, source.downloading(), encoder))
     tokens = Tokens(read_array(folder / "values", "<i4"), read_array(folder / "index", ENTRY))

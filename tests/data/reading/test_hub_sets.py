@@ -104,7 +104,7 @@ def hub(tmp_path, monkeypatch):
         hub_sets: {"BLOCK": 512},
         hub_module: {"FIRST_WAIT": 0.001, "RETRY_WITHOUT_NETWORK": 0.01, "ANSWER_LASTS": 0},
         _http: {"time": SimpleNamespace(sleep=lambda seconds: None, time=time.time)},
-        streamed_set: {"WINDOW_TOKENS": 0, "WINDOW_ROWS": 10},
+        streamed_set: {"WINDOW_TOKENS": 0, "WINDOW_SEQUENCES": 10},
         tokens: {"CHUNK_ROWS": 10},
     }
     for module, values in settings.items():

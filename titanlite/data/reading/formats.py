@@ -5,7 +5,6 @@ from pathlib import PurePath
 from typing import IO
 
 from titanlite.data.reading.arrow_files import read_arrow, read_parquet
-from titanlite.data.reading.json_files import JSON as JSON
 from titanlite.data.reading.json_files import read_json
 from titanlite.data.reading.rows import Cursor, ReadOptions, RowsRead
 from titanlite.data.reading.spreadsheets import read_workbook

@@ -52,12 +52,12 @@ class HubFile(DataFile):
         if isinstance(path, str):
             return Path(path).open("rb")
         remote = f"datasets/{self.repo}@{self.commit}/{self.path}"
-        file = self.patiently(HfFileSystem().open, remote, block_size=BLOCK, size=self.size)
+        file = self.with_retries(HfFileSystem().open, remote, block_size=BLOCK, size=self.size)
         # The client gives up on a range within a minute. A long run should outlast an outage.
-        file.cache.fetcher = partial(self.patiently, file.cache.fetcher)
+        file.cache.fetcher = partial(self.with_retries, file.cache.fetcher)
         return file
 
-    def patiently(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def with_retries(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return retried(partial(request, *args, **kwargs), self.name, self.retry_seconds)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The sets that a job names, each as files that give rows in file order."""
+"""The data sets that a job names for training and validation, as lists of files."""
 
 import codecs
 import io
@@ -47,15 +47,17 @@ class PythonDocs(DataFile):
 
 @dataclass(frozen=True)
 class Source:
+    """One data set: its files, and which of their rows are used."""
+
     name: str
     format: DataFormat
     files: Sequence[DataFile]
     streaming: bool = False
     weight: float = 1.0
     limit: int | None = None
-    """Only so many rows of a file."""
+    """If set, only this many rows of each file are read."""
     side: tuple[float, float] = (0.0, 1.0)
-    """Only the rows whose hash falls in this range: one side of a holdout."""
+    """Only rows whose hash falls in this range are used. A holdout has two such sides."""
 
     @cached_property
     def size(self) -> int:
@@ -92,7 +94,7 @@ class Source:
         return any(path.exists() and path.stat().st_mtime > time for path in paths)
 
     def downloading(self) -> "Source":
-        """For reading all of it: Hub files are fetched whole, and kept for other jobs."""
+        """The same source, with Hub files downloaded whole and kept, for reading all of it."""
         files = [
             replace(f, download=not self.limit) if isinstance(f, HubFile) else f for f in self.files
         ]
@@ -136,7 +138,7 @@ def is_blank(row: Row) -> bool:
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/name`, unless it looks more like a path that was mistyped."""
+    """Whether `name` is `owner/name`, with no data file's suffix and no local folder `owner`."""
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
         and not is_readable(name)
@@ -151,7 +153,7 @@ def is_streamed(dataset: str | None, format: DataFormat) -> bool:
 def open_source(
     dataset: str, path: str | None, format: DataFormat, splits: Sequence[str], comm: Comm
 ) -> Source:
-    """`splits` are tried in order."""
+    """Find the files of the first of `splits` that the data set has."""
     name, subset, limit = path or dataset, format.subset, None
     streaming = is_streamed(dataset, format)
     files: Sequence[DataFile]
@@ -169,11 +171,10 @@ def open_source(
     if name == "python_docs":
         files = chosen_split(name, {WHOLE: [PythonDocs(name, 2**19, "", ReadOptions())]}, splits)
     elif is_hub_id(name):
-        # Less than the other ranks wait, so that the message is about the network.
+        # Give up before the other ranks time out, so that the error names the network.
         retry_seconds = 0.9 * comm.init_timeout_seconds
-        files = hub_files(name, subset, splits, format.revision, retry_seconds)[
-            : 1 if limit else None
-        ]
+        files = hub_files(name, subset, splits, format.revision, retry_seconds)
+        files = files[:1] if limit else files
     else:
         if format.revision:
             log.warning(
@@ -189,10 +190,8 @@ def open_source(
 
 def codec_name(encoding: str | None) -> str | None:
     """Python's own name for an encoding, or None for UTF-8."""
-    try:
-        io.TextIOWrapper(
-            io.BytesIO(), encoding or "utf-8"
-        )  # This also refuses codecs such as zlib.
+    try:  # Unlike a look-up, this also refuses codecs that are not for text, such as zlib.
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except (LookupError, ValueError):
         raise JobError(
             f'data.encoding = "{encoding}" is not a text encoding. Use one of Python\'s names for '
@@ -207,7 +206,7 @@ def format_of(section: DataFormat, **changes: Any) -> DataFormat:
 
 
 def named_sets(job: Job, split: str | None = None) -> list[Source]:
-    """The training set or each part of the mix, whole, in its own split or in `split`."""
+    """The training set or each set of the mix, with no holdout. `split` overrides their own."""
 
     def opened(dataset: str, path: str | None, section: DataFormat) -> Source:
         splits = [split or section.split]
@@ -256,7 +255,7 @@ def validation_sources(job: Job, training: Sequence[Source]) -> list[Source]:
             "would score the rows that are trained on. Use validation.holdout in its place, or "
             "name a split in validation.split."
         )
-    if both:  # The job asks for this in so many words.
+    if both:  # The job names the same data twice, so this is taken to be on purpose.
         log.warning(
             "%s is both trained and validated on, so the validation loss will be too low. "
             "validation.holdout keeps rows apart.",
