@@ -10,7 +10,7 @@ from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, T
 
 from tests.export.tiny import EVERY_TARGET, command, run, save_base, write_job
 from titanlite.assemble import open_inputs
-from titanlite.commands.generate import _print_as_they_come
+from titanlite.commands.generate import _print_as_they_come, _prompt_ids
 from titanlite.config.load import load_job
 from titanlite.models import generate
 from titanlite.models.generate import Sampling
@@ -112,7 +112,27 @@ def test_a_model_trained_on_documents_continues_the_prompt_despite_its_chat_temp
     assert answer(capsys, *words, "--prompt", "Once").out == continued
     Path("rows.jsonl").unlink()
     without_data = answer(capsys, *words, "--prompt", "Once")
-    assert "taken as a user's turn" in without_data.err and without_data.out != continued
+    assert "taken as a user's message" in without_data.err and without_data.out != continued
+
+
+@pytest.mark.parametrize("templates", [True, False])
+def test_a_prompt_follows_the_system_message_that_training_had(templates):
+    save_base()
+    Path("base/chat_template.jinja").write_text(
+        "{% if messages[0].role != 'system' %}system:Be helpful.{% endif %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    write_job(data={"system": "{{ system }}"})
+    row = {"q": "a", "a": "b"} if templates else {"prompt": "a", "completion": "b"}
+    systems = ["Rhyme.", "Route.", "Route."]
+    Path("rows.jsonl").write_text("\n".join(json.dumps(row | {"system": s}) for s in systems))
+    inputs = open_inputs(load_job("job.toml", [] if templates else ["--unset", "data"]))
+    messages = [{"role": "system", "content": "Route."}, {"role": "user", "content": "Hi"}]
+    expected = AutoTokenizer.from_pretrained("base").apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert _prompt_ids(inputs, "Hi", None) == expected["input_ids"]
 
 
 @pytest.mark.parametrize("words", ["--row=[1]", "--top-p=2", "--temperature=nan", "--step=last"])

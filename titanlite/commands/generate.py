@@ -8,6 +8,7 @@ It always takes the likeliest next token, unless you give --temperature, --top-k
 import argparse
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -19,21 +20,29 @@ from titanlite.errors import JobError
 
 if TYPE_CHECKING:
     from titanlite.assemble import Inputs
+    from titanlite.data.examples.encoder import Encoder
     from titanlite.data.reading.rows import Row
 
 log = logging.getLogger(__name__)
 
+SAMPLED_ROWS = 1000
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     question = parser.add_mutually_exclusive_group(required=True)
-    question.add_argument("--prompt", metavar="TEXT", help="the finished user turn")
+    question.add_argument("--prompt", metavar="TEXT", help="the user's message, used as it is")
     question.add_argument("--row", metavar="JSON", type=_row, help="a row of the job's data")
     add_step_argument(parser)
     add = parser.add_argument
     add("--max-new-tokens", type=_number(int, 1), default=256, metavar="N", help="default: 256")
     add("--temperature", type=_number(float, 0), metavar="T", help="divide the logits by this")
-    add("--top-k", type=_number(int, 1), metavar="K", help="sample among the K likeliest")
-    add("--top-p", type=_number(float, 0, 1), metavar="P", help="... that make up this share")
+    add("--top-k", type=_number(int, 1), metavar="K", help="sample among the K likeliest tokens")
+    add(
+        "--top-p",
+        type=_number(float, 0, 1),
+        metavar="P",
+        help="sample among the likeliest tokens whose probabilities add up to P",
+    )
     add("--seed", type=_number(int, 0, 2**63), help="repeat a sample (default: a new one)")
 
 
@@ -63,31 +72,39 @@ def _prompt_ids(inputs: "Inputs", prompt: str | None, row: dict[str, Any] | None
 
     first, *others = encoders(inputs)
     if row is None:
-        return first.encode_prompt(prompt, like=_training_row(inputs.job))
-    for encoder in [first, *others]:  # Of a mix, the first set whose templates take the row.
+        return first.encode_prompt(prompt, like=_typical_row(inputs.job, first))
+    for encoder in [first, *others]:  # In a mix, use the first set whose templates fit.
         with suppress(JobError):
             return encoder.encode_prompt(row=row)
     return first.encode_prompt(row=row)
 
 
-def _training_row(job: Job) -> "Row | None":
-    """With no template, only the data says whether a prompt starts a document or asks something."""
+def _typical_row(job: Job, encoder: "Encoder") -> "Row | None":
+    """A training row with the commonest system message, or None if the job's templates suffice.
+
+    The row also shows whether a prompt starts a document or is a user's message.
+    """
     from titanlite.data.reading.rows import Row
     from titanlite.data.reading.sources import C4_SPLITS, named_sets
 
     format = job.data.mix[0] if job.data.mix else job.data
-    if format.text is not None or format.response is not None:
+    fixed_system = "{" not in (format.system or "")
+    if format.text is not None or (format.response is not None and fixed_system):
         return None
     if job.training.dataset in C4_SPLITS:
         return Row({"text": ""}, job.training.dataset)
     try:
-        return next(named_sets(job.updated(data={"mix": job.data.mix[:1]}))[0].rows(), None)
+        source = named_sets(job.updated(data={"mix": job.data.mix[:1]}))[0]
+        rows = list(islice(source.rows(), SAMPLED_ROWS))
     except JobError:
         log.warning(
-            "The training data is not at hand, so the prompt is taken as a user's turn. "
-            """To continue a document, use --row '{"text": "..."}'."""
+            "The training data cannot be read, so the prompt is taken as a user's message, without "
+            "the data's system message. To give a whole conversation or a document, use --row."
         )
         return None
+    systems = [encoder.system_prompt(row) for row in rows]
+    commonest = Counter(systems).most_common(1)
+    return rows[systems.index(commonest[0][0])] if rows else None
 
 
 def _print_as_they_come(tokens: Iterator[int], decode: Callable[[list[int]], str]) -> int:
