@@ -46,7 +46,7 @@ FAMILIES = {
 
 
 def reference_model(family, folder=None, **fields):
-    """No weight is left at a value, such as 0 or 1, that would hide a mistake."""
+    """A Transformers model. Every weight gets noise, since a 0 or a 1 could hide a mistake."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -71,7 +71,7 @@ def write_examples(path, count=24, longest=40, seed=0):
 
 
 def tiny_document(folder, name="run", **sections):
-    """A job over `folder / "model"` and `folder / "data.jsonl"`, with `sections` laid on top."""
+    """A job over `folder / "model"` and `folder / "data.jsonl"`, with `sections` overriding it."""
     document = {
         "job": {"dump_folder": str(folder / name), "device": "cpu"},
         "model": {"pretrained": str(folder / "model")},
@@ -97,7 +97,7 @@ def metrics(folder):
 
 
 def trained(folder, name="run", **sections):
-    """The lines of metrics of a finished run."""
+    """Run the job to its end, and return the lines of its metrics.jsonl."""
     assert train(tiny_job(folder, name, **sections)) == 0
     return metrics(folder / name)
 

@@ -1,4 +1,4 @@
-"""The whole run, on packed rows, against Transformers and torch's AdamW on each example alone."""
+"""The whole run, on packed sequences, against Transformers and AdamW on each example alone."""
 
 import itertools
 import json

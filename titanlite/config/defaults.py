@@ -1,4 +1,4 @@
-"""The defaults that depend on other keys, but on neither the data nor the hardware."""
+"""Defaults that depend on other keys or on `lora.adapter`, but not on the data or the hardware."""
 
 import math
 import re
@@ -11,20 +11,21 @@ from titanlite.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-# PEFT's variants of LoRA, which train other weights or compute something else from the same.
+# The config keys of PEFT's LoRA variants, which train other weights or use them differently.
 PEFT_VARIANTS = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens"),
     *("layer_replication", "modules_to_save", "target_parameters", "lora_bias"),
 )
-# Its other ways to initialize (PiSSA, OLoRA, LoftQ and more) rewrite the base's weights.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# PEFT's other initializations (PiSSA, OLoRA, LoftQ and more) rewrite the base's weights.
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 PLAIN_LORA_ONLY = (
-    "It must be plain LoRA on this model. Otherwise merge it with PEFT, and name the result in "
+    "Only plain LoRA on this model can be continued. Merge it with PEFT, and name the result in "
     "model.pretrained."
 )
 
 
 def with_defaults(job: Job, stem: str) -> Job:
+    """`stem` is the job file's name without its suffix, and names the run's folder."""
     if job.lora.adapter:
         job = _with_adapter(job, Path(job.lora.adapter))
     if job.lora.rank:
@@ -88,8 +89,8 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
     except (JobError, ValueError, KeyError, TypeError, re.error) as error:
         raise JobError(f"lora.adapter: {path} is not a PEFT LoRA config ({error}).") from None
     variants = [name for name in PEFT_VARIANTS if peft.get(name)]
-    if (start := peft.get("init_lora_weights", True)) not in PLAIN_STARTS:
-        variants.append(f"init_lora_weights = {start!r}")
+    if (method := peft.get("init_lora_weights", True)) not in PLAIN_INITIALIZATIONS:
+        variants.append(f"init_lora_weights = {method!r}")
     if variants:
         raise JobError(f"lora.adapter: {path} sets {variants[0]}. {PLAIN_LORA_ONLY}")
     return settings.model_dump(exclude={"adapter"})

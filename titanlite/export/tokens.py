@@ -1,4 +1,4 @@
-"""What a model needs beside its weights to answer: its chat template and its stop tokens."""
+"""What an export holds besides weights: the tokenizer, the chat template and the stop tokens."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def encoders(inputs: Inputs) -> list[Encoder]:
-    """One for each training set. None of the data is read."""
+    """An encoder for each training set. No data is read."""
     size = inputs.architecture.vocab_size
     return [Encoder(format, inputs.tokenizer, size) for format in _formats(inputs)]
 
@@ -52,15 +52,15 @@ def _with_defaults(template: str, variables: dict[str, Any]) -> str:
 
 
 def generation_config(inputs: Inputs) -> dict[str, Any]:
-    """The base's settings, stopping first on the tokens that training ended answers with."""
+    """The base's generation config, with training's stop tokens ahead of its own."""
     source, tokenizer = inputs.source, inputs.tokenizer
     config = {key: getattr(inputs.architecture, key, None) for key in TOKEN_IDS}
     if source.folder and (path := source.folder / "generation_config.json").exists():
         config |= read_json(path)
-    config.pop("_from_model_config", None)  # With it, Transformers may prefer config.json.
+    config.pop("_from_model_config", None)  # It can make Transformers prefer config.json.
     stops = config["eos_token_id"]
     stops = [stops] if isinstance(stops, int) else stops or []
-    if tokenizer and source.tokenizer != source.pretrained:  # The base's ids mean other tokens.
+    if tokenizer and source.tokenizer != source.pretrained:  # The base's ids may not apply.
         stops, config["bos_token_id"], config["pad_token_id"] = [], tokenizer.bos_id, None
     trained = [token for encoder in encoders(inputs) for token in encoder.stop_ids]
     config["eos_token_id"] = list(dict.fromkeys(trained + stops)) or None

@@ -68,7 +68,7 @@ def is_exported(inputs: Inputs, saved: Saved) -> bool:
 
 
 def export_type(inputs: Inputs) -> str:
-    """The type asked for, else the pretrained weights', else bfloat16."""
+    """The type that the job asks for, or else that of the pretrained weights, or else bfloat16."""
     return inputs.job.checkpoint.export_dtype or _base_type(inputs)
 
 
@@ -89,7 +89,7 @@ def _write_adapter(inputs: Inputs, reader: Reader, folder: Path) -> None:
     job, source = inputs.job, inputs.source
     table = parameters(inputs.architecture, job.lora)
     weights = {
-        adapter.peft_key(name): _trained(reader, name, parameter.shape)
+        adapter.peft_key(name): _read_trained(reader, name, parameter.shape)
         for name, parameter in table.items()
         if parameter.trainable
     }
@@ -121,7 +121,11 @@ def _write_model(inputs: Inputs, reader: Reader, folder: Path, trained_in: torch
     kind = export_type(inputs)
     dtype = getattr(torch, kind)
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-    read = _merger(inputs, reader) if inputs.job.lora.enabled else partial(_trained, reader)
+    read = (
+        _merged_reader(inputs, reader)
+        if inputs.job.lora.enabled
+        else partial(_read_trained, reader)
+    )
 
     files = _group_into_files(sizes)
     for file, names in files.items():
@@ -129,32 +133,34 @@ def _write_model(inputs: Inputs, reader: Reader, folder: Path, trained_in: torch
             folder / file, {n: rounded(n, read(n, shapes[n]), dtype, trained_in) for n in names}
         )
     if len(files) > 1:
-        places = {name: file for file, names in files.items() for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        weight_map = {name: file for file, names in files.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(folder / INDEX, index)
 
     config = inputs.architecture.to_config()
     if inputs.tokenizer and inputs.source.tokenizer != inputs.source.pretrained:
         ids = (inputs.tokenizer.bos_id, inputs.tokenizer.eos_id, None)
         config |= dict(zip(TOKEN_IDS, ids, strict=True))
-    config |= {"dtype": kind, "torch_dtype": kind}  # Transformers 5 and 4.
+    config |= {"dtype": kind, "torch_dtype": kind}  # For Transformers 5 and 4.
     config |= {"tie_word_embeddings": f"{HEAD}.weight" not in shapes}
     config.pop("auto_map", None)  # It names code that the folder does not have.
     _write_json(folder / "config.json", config)
 
 
-def _trained(reader: Reader, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _read_trained(reader: Reader, name: str, shape: tuple[int, ...]) -> torch.Tensor:
     weight = torch.empty(shape)
     reader.fill(f"model.{name}", Shard.whole(weight))
     return weight
 
 
 def _token_updates(reader: Reader, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    return _trained(reader, name, shape) * token_update_scale(shape[1])
+    return _read_trained(reader, name, shape) * token_update_scale(shape[1])
 
 
-def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], torch.Tensor]:
-    """Reads a weight of the base with its adapter added, in float32."""
+def _merged_reader(
+    inputs: Inputs, reader: Reader
+) -> Callable[[str, tuple[int, ...]], torch.Tensor]:
+    """A function that reads a weight of the base and adds its adapter, in float32."""
     base, lora = base_weights(inputs.source, inputs.job.debug.seed), inputs.job.lora
     table = parameters(inputs.architecture, lora)
     assert lora.alpha and lora.rank
@@ -168,7 +174,9 @@ def _merger(inputs: Inputs, reader: Reader) -> Callable[[str, tuple[int, ...]], 
             weight[lora.token_ids] += _token_updates(reader, updates, table[updates].shape)
         if kind != "weight" or f"{module}.lora_A" not in table:
             return weight
-        a, b = (_trained(reader, n, table[n].shape) for n in (f"{module}.lora_{x}" for x in "AB"))
+        a, b = (
+            _read_trained(reader, n, table[n].shape) for n in (f"{module}.lora_{x}" for x in "AB")
+        )
         return weight.addmm_(*((a.T, b.T) if module == EMBEDDING else (b, a)), alpha=scale)
 
     return merged
@@ -190,7 +198,7 @@ def _group_into_files(sizes: dict[str, int]) -> dict[str, list[str]]:
 
 def _write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
-    # safetensors writes through a private temporary file, which others could not read.
+    # safetensors writes through a private temporary file, whose mode lets no other user read it.
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & 0o666)
 

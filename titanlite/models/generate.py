@@ -1,4 +1,4 @@
-"""Generating tokens one at a time, with each layer's keys and values kept."""
+"""Generating tokens one at a time, with a KV cache."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -27,14 +27,14 @@ class Sampling:
         if self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None,) * 3:
             return int(logits.argmax())
         logits, tokens = logits.cpu().double().sort(descending=True)
-        chances = (logits[: self.top_k] / (self.temperature or 1)).softmax(0)
+        probabilities = (logits[: self.top_k] / (self.temperature or 1)).softmax(0)
         if self.top_p is not None:
-            chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
-        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+            probabilities[1:][probabilities.cumsum(0)[:-1] >= self.top_p] = 0
+        return int(tokens[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 class CachedAttention:
-    """One layer's attention over all that it has been given so far."""
+    """One layer's attention, which caches the keys and values of every token that it is given."""
 
     def __init__(self, window: int | None):
         self._window = window
@@ -42,13 +42,13 @@ class CachedAttention:
         self._cache: torch.Tensor | None = None  # [keys and values, 1, heads, tokens, head size]
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        """Each is `[new tokens, heads, head size]`."""
+        """`q`, `k` and `v` are each `[new tokens, heads, head size]`."""
         start, stop = self._length, self._length + len(q)
         new = torch.stack([k, v]).transpose(1, 2)[:, None]
         if self._cache is None:
             self._cache = new[..., :0, :]
         if stop > self._cache.shape[3]:
-            self._cache = F.pad(self._cache, (0, 0, 0, stop))  # Doubling keeps copying linear.
+            self._cache = F.pad(self._cache, (0, 0, 0, stop))  # Double it, to copy it seldom.
         self._cache[..., start:stop, :] = new
         self._length = stop
 
@@ -58,8 +58,8 @@ class CachedAttention:
         visible = None
         if len(q) > 1:
             positions = torch.arange(first, stop, device=q.device)
-            back = positions[start - first :, None] - positions
-            visible = (back >= 0) & (back < window)
+            distance = positions[start - first :, None] - positions
+            visible = (distance >= 0) & (distance < window)
         queries = q.transpose(0, 1)[None]
         out = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return out[0].transpose(0, 1)
@@ -73,9 +73,9 @@ def generate(
     stop_ids: Collection[int],
     sampling: Sampling,
 ) -> Iterator[int]:
-    """The tokens that follow `prompt`, up to a stop token, which is left out."""
+    """Yield the tokens that follow `prompt`, until a stop token, which is not yielded."""
     device = next(decoder.parameters()).device
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a new plan for every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for every length.
     attentions = [CachedAttention(window) for window in windows]
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)

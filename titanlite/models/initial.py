@@ -15,8 +15,12 @@ BLOCK_VALUES = 2**20
 
 
 def draw(model: Architecture, seed: int, name: str, shard: Shard) -> None:
-    """Fill a shard. Blocks of rows are seeded by name and index, so a rank draws only its own."""
-    # An adapter starts as a product of zero, from the same side as PEFT's.
+    """Fill a shard with its part of the named weight.
+
+    The matrix is drawn in horizontal blocks, each seeded by the weight's name and the block's
+    position. A rank therefore draws only the blocks that overlap its shard.
+    """
+    # One half of an adapter starts at zero, so that it changes nothing. PEFT picks the same half.
     zero = "lora_A" if name.startswith(EMBEDDING) else "lora_B"
     if len(shard.shape) == 1 or name.endswith(zero):
         shard.local.fill_(1.0 if name.endswith("norm.weight") else 0.0)
@@ -44,5 +48,5 @@ def _values(
         return (2 * generator.random(shape, np.float32) - 1) / math.sqrt(shape[1])
     std = 1.0 if name.endswith("lora_B") else model.initializer_range
     if name.endswith(("o_proj.weight", "down_proj.weight")):
-        std /= math.sqrt(2 * model.num_hidden_layers)  # All of these add to one residual stream.
+        std /= math.sqrt(2 * model.num_hidden_layers)  # They all add to the residual stream.
     return generator.standard_normal(shape, np.float32) * std

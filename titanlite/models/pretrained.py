@@ -26,10 +26,10 @@ def base_weights(source: ModelSource, seed: int) -> Callable[[str, Shard], None]
     """
     if not source.pretrained:
         return partial(draw, source.architecture, seed)
-    places, mean_vector = _checked_places(source), cache(_mean_vector)
+    locations, mean_vector = _locate_weights(source), cache(_mean_vector)
 
     def read(name: str, shard: Shard) -> None:
-        path, key = places[name]
+        path, key = locations[name]
         if not shard.local.numel():
             return
         # The file is opened for each weight, so that the pages read do not stay mapped.
@@ -80,26 +80,26 @@ class BaseTables:
         return block
 
 
-def _checked_places(source: ModelSource) -> dict[str, tuple[Path, str]]:
-    """The file and key of every weight. Any that is missing, extra or misshapen is an error."""
+def _locate_weights(source: ModelSource) -> dict[str, tuple[Path, str]]:
+    """Each weight's file and key. A missing or extra weight, or a wrong shape, is an error."""
     expected = parameters(source.architecture, Lora())
-    places, shapes, faults = {}, {}, []
+    locations, shapes, faults = {}, {}, []
     for path in source.weight_files():
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     if not key.endswith("rotary_emb.inv_freq"):  # Old files store this buffer.
                         stored = file.get_slice(key)
-                        places[key], shapes[key] = (path, key), tuple(stored.get_shape())
+                        locations[key], shapes[key] = (path, key), tuple(stored.get_shape())
                         if stored.get_dtype() not in FLOAT_TYPES:
                             faults.append(f"{key} is quantized ({stored.get_dtype()})")
         except SafetensorError as error:
             raise JobError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
     embedding, head = _TABLES
-    if source.architecture.tie_word_embeddings and head in places:
+    if source.architecture.tie_word_embeddings and head in locations:
         shapes.setdefault(embedding, shapes.pop(head))
-        if not _equal(places.setdefault(embedding, places[head]), places[head]):
+        if not _equal(locations.setdefault(embedding, locations[head]), locations[head]):
             raise JobError(
                 f"{source.pretrained} says tie_word_embeddings, but its {head} differs "
                 "from its embedding. Set model.config.tie_word_embeddings = false to keep both."
@@ -116,10 +116,10 @@ def _checked_places(source: ModelSource) -> dict[str, tuple[Path, str]]:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise JobError(
             f"The weights of {source.pretrained} do not fit its config.json and "
-            f"[model.config]: {'; '.join(faults[:3])}{more}. For another shape from random "
-            "weights, name a config.json in model.flavor."
+            f"[model.config]: {'; '.join(faults[:3])}{more}. To train another shape from "
+            "random weights, name a config.json in model.flavor."
         )
-    return places
+    return locations
 
 
 def _equal(one: tuple[Path, str], other: tuple[Path, str]) -> bool:

@@ -49,7 +49,7 @@ _QWEN3 = {
 
 DEBUG = "debugmodel"
 
-# Columns: width, layers, heads, KV heads, FFN.
+# The numbers are the fields of `_SHAPE`: width, layers, heads, KV heads and the MLP's width.
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
     "llama2": {"7B": _size(_LLAMA, 4096, 32, 32, 32, 11008, max_position_embeddings=4096)},
     "llama3": {

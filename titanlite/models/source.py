@@ -23,18 +23,19 @@ SINGLE_FILE = "model.safetensors"
 class ModelSource:
     architecture: Architecture
     tokenizer: str | None
+    """The name to give `load_tokenizer`."""
     pretrained: str | None = None
     revision: str | None = None
     folder: Path | None = None
-    """Holds the pretrained model's config and generation config."""
+    """The local folder with the pretrained model's config and generation config."""
     base_vocab_size: int | None = None
     """The pretrained model's own `vocab_size`. The architecture's is larger if tokens are added."""
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be; none for random weights."""
+        """The safetensors files, downloaded if necessary. A model with random weights has none."""
         if self.pretrained is None or self.folder is None:
             return []
-        # The index names the files: a repository may also hold the same weights in other forms.
+        # Fetch only what the index names: a repository may hold the weights in other formats too.
         index = self.folder / INDEX
         names = [SINGLE_FILE]
         if index.exists() and not (self.folder / SINGLE_FILE).exists():
@@ -43,7 +44,7 @@ class ModelSource:
         if absent := [name for name in names if not (folder / name).exists()]:
             raise JobError(
                 f"model.pretrained = {self.pretrained!r} has no {absent[0]}. Only safetensors "
-                "weights are read, as a pickle (.bin, .pth) can run code."
+                "weights are read, because a pickle (.bin, .pth) can run code."
             )
         return [folder / name for name in names]
 
@@ -79,7 +80,7 @@ def open_model(model: Model) -> ModelSource:
 
 
 def base_fingerprint(source: ModelSource) -> str | None:
-    """Follows the pretrained weights' content, wherever they lie."""
+    """A hash of the pretrained weights' content, which does not change if they are moved."""
     hashes = [_sha256(path.resolve()) for path in source.weight_files()]
     return digest(hashes) if hashes else None
 

@@ -1,1 +1,1 @@
-"""Tokenizers of every kind, as one `tokenizers.Tokenizer`."""
+"""Reading tokenizers. Every format is converted to a `tokenizers.Tokenizer`."""

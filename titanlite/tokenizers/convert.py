@@ -44,7 +44,7 @@ _PRINTABLE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def from_bytes() -> Tokenizer:
-    """A token for each byte, with the byte's value as its id; then BOS and the stop token."""
+    """One token for each byte, whose id is the byte's value, followed by BOS and the stop token."""
     return _byte_level({bytes([byte]): byte for byte in range(256)}, [BEGIN, END], LLAMA3_WORDS)
 
 
@@ -116,7 +116,7 @@ def from_sentencepiece(content: bytes) -> tuple[Tokenizer, dict[str, str]]:
     pieces = [piece.piece for piece in proto.pieces]
     named = {"bos_token": spec.bos_id, "eos_token": spec.eos_id, "unk_token": spec.unk_id}
     if spec.model_type == spec.UNIGRAM:
-        # Rounded, or a score would change in its last digit on the way through JSON.
+        # Without rounding, a score's last digit would change when it is saved as JSON and read.
         scored = [(piece.piece, round(piece.score, 9)) for piece in proto.pieces]
         tokenizer = Tokenizer(models.Unigram(scored, spec.unk_id, spec.byte_fallback))
     else:

@@ -1,4 +1,4 @@
-"""The one tokenizer class: text to ids in bounded memory, and a folder that Transformers opens."""
+"""`Tokenizer` turns text into ids in bounded memory, and saves itself for Transformers."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ Span = tuple[int, int]
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 
-# The library takes about a hundred bytes of memory for each character that it is given.
+# `tokenizers` needs about a hundred bytes of memory for each character that it is given, so long
+# texts are tokenized in pieces, and the pieces in batches.
 PIECE_CHARS = 1 << 17
 BATCH_CHARS = 1 << 21
 _CONTEXT_CHARS = 256
@@ -28,9 +29,14 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 class _Piece(NamedTuple):
-    """A stretch of one text. Its first `context` tokens only set the scene, and are dropped."""
+    """The characters from `start` to `stop` of one text.
+
+    A piece overlaps the one before it, so that its own tokens come out as they would in the whole
+    text. The `context` tokens of that overlap are dropped.
+    """
 
     text: int
+    """The text's index in the batch."""
     start: int
     stop: int
     context: int
@@ -39,9 +45,9 @@ class _Piece(NamedTuple):
 @dataclass(frozen=True)
 class Tokenizer:
     backend: tokenizers.Tokenizer
-    """It adds, pads and cuts nothing."""
+    """Set up to add no special tokens, and neither to pad nor to truncate."""
     named: dict[str, str]
-    """`eos_token`, `bos_token` and the like: what chat templates see."""
+    """The tokens with a role, such as `eos_token`. Chat templates see them as variables."""
     adds_bos: bool
     """Whether a document starts with `bos_token`. Many tokenizers name one and never add it."""
     chat_template: str | None = None
@@ -120,11 +126,15 @@ class Tokenizer:
                 batches[-1].append(piece)
                 chars += piece.stop - piece.start
         for batch in batches:
-            stretches = [texts[piece.text][piece.start : piece.stop] for piece in batch]
-            yield from zip(batch, encode(stretches), strict=True)
+            strings = [texts[piece.text][piece.start : piece.stop] for piece in batch]
+            yield from zip(batch, encode(strings), strict=True)
 
     def _pieces(self, number: int, text: str) -> Iterator[_Piece]:
-        """Cut a long text where a trial shows that the tokens on either side stay the same."""
+        """Cut a long text into pieces, at places where cutting changes no token.
+
+        To test a place, the characters before it are tokenized alone, and again with those after
+        it. The cut is safe if the second list of ids starts with the first.
+        """
         start, context, cut = 0, 0, PIECE_CHARS
         while cut + _CONTEXT_CHARS < len(text):
             if word_end := _WORD_END.search(text, cut, cut + _CONTEXT_CHARS):
@@ -148,7 +158,7 @@ class Tokenizer:
                 f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, self.bos_id)]
             )
         config: dict[str, Any] = {
-            # A model's own class would rebuild the pipeline; this one takes the file as it is.
+            # A model's own class would apply its own rules. This one follows tokenizer.json.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
@@ -177,7 +187,8 @@ def _ids(encoding: tokenizers.Encoding) -> np.ndarray:
 
 
 def _overlapping(encoding: tokenizers.Encoding, start: int, stop: int) -> slice:
-    # Bisecting asks for a few offsets; the list of them all costs as much as the tokenizing.
+    """The tokens that overlap a span of characters."""
+    # Bisecting reads only a few offsets. Listing them all takes as long as tokenizing did.
     tokens = range(len(encoding))
     chars: Callable[[int], Any] = encoding.token_to_chars
     first = bisect_right(tokens, start, key=lambda token: chars(token)[1])
