@@ -1,4 +1,4 @@
-"""Time `titanlite prepare` against the bare tokenizer, with its memory and a second start.
+"""Compare `titanlite prepare` with the bare tokenizer. Also time a start from the token cache.
 
 python benchmarks/prepare.py [--shape documents] [--megabytes 1000] [--tokenizer ID]
 """
@@ -19,7 +19,7 @@ from pydoc_data.topics import topics
 from titanlite.data.workers import process_count
 from titanlite.tokenizers.load import load_tokenizer
 
-# The mean characters in a text.
+# The mean number of characters in a text of each shape.
 SHAPES = {"documents": 2500, "short": 60, "chat": 800, "one-document": 10**6, "small-files": 1000}
 BATCH_CHARACTERS = 2**22
 
@@ -51,20 +51,21 @@ def write_data(folder: Path, shape: str, size: int) -> Path:
     return folder
 
 
-def bare_seconds(name: str, shape: str, size: int) -> float:
-    """The `tokenizers` library's fastest batch call on the same text, and nothing else."""
-    tokenizer, seconds = load_tokenizer(name).backend, 0.0
+def time_bare_tokenizer(name: str, shape: str, size: int) -> tuple[float, float]:
+    """Seconds and CPU seconds of the `tokenizers` library's fastest batch call on the same text."""
+    tokenizer, seconds, cpu_seconds = load_tokenizer(name).backend, 0.0, 0.0
     rest = texts("documents" if shape == "one-document" else shape, size)
     count = BATCH_CHARACTERS // min(SHAPES[shape], SHAPES["documents"])
     while batch := list(itertools.islice(rest, count)):
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.process_time()
         tokenizer.encode_batch_fast(batch)
         seconds += time.perf_counter() - started
-    return seconds
+        cpu_seconds += time.process_time() - cpu_started
+    return seconds, cpu_seconds
 
 
-def prepare(folder: Path, data: Path, tokenizer: str) -> tuple[float, float]:
-    """The whole command's seconds, and the peak GB of its largest process."""
+def prepare(folder: Path, data: Path, tokenizer: str) -> tuple[float, float, float]:
+    """The whole command's seconds and CPU seconds, and the peak GB of its largest process."""
     job = folder / "job.toml"
     job.write_text('[model]\nname = "llama3"\nflavor = "debugmodel"\n')
     command = [sys.executable, "-m", "titanlite", "prepare", str(job)]
@@ -74,7 +75,8 @@ def prepare(folder: Path, data: Path, tokenizer: str) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("titanlite prepare failed")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return time.perf_counter() - started, cpu_seconds, usage.ru_maxrss * 1024 / 1e9
 
 
 def main() -> None:
@@ -89,15 +91,19 @@ def main() -> None:
         tiny = write_data(folder / "tiny", "documents", 10_000)
         data = write_data(folder / "data", args.shape, size)
         prepare(folder, tiny, args.tokenizer)
-        first, peak = prepare(folder, data, args.tokenizer)
+        first, cpu, peak = prepare(folder, data, args.tokenizer)
         peak *= 1 + process_count(sum(file.stat().st_size for file in data.iterdir()))
-        second, _ = prepare(folder, data, args.tokenizer)
-        second_tiny, _ = prepare(folder, tiny, args.tokenizer)
-    bare = bare_seconds(args.tokenizer, args.shape, size)
+        second, *_ = prepare(folder, data, args.tokenizer)
+        second_tiny, tiny_cpu, _ = prepare(folder, tiny, args.tokenizer)
+    bare, bare_cpu = time_bare_tokenizer(args.tokenizer, args.shape, size)
     print(f"{args.megabytes:g} MB of {args.shape}, {os.cpu_count()} cores, {args.tokenizer}")
     print(f"bare tokenizer    {bare:7.1f} s")
     print(
         f"prepare           {first:7.1f} s, {bare / first:.0%} of its speed, at most {peak:.2f} GB"
+    )
+    print(
+        f"CPU time          {cpu:7.1f} s, of which {tiny_cpu:.1f} s to start; the bare tokenizer's "
+        f"is {bare_cpu:.1f} s, or {bare_cpu / (cpu - tiny_cpu):.0%} of the rest"
     )
     print(f"a second start    {second:7.1f} s, and {second_tiny:.1f} s on a tiny file")
 

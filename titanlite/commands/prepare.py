@@ -1,4 +1,10 @@
-"""Fetch and tokenize all that the job needs, so that it then runs with no network."""
+"""Download and tokenize everything that a job needs, so that it can then run offline.
+
+    titanlite prepare job.toml
+
+Run it on a machine with network access, such as a cluster's login node, before you submit the job.
+For a streamed data set, it stores the tokens that the run's steps will read.
+"""
 
 import argparse
 import logging
@@ -14,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks",
         type=int,
         metavar="N",
-        help="the run's processes, where a stream's batch size depends on them (default: $NGPU)",
+        help="the number of ranks, which can set a stream's batch size (default: $NGPU)",
     )
 
 
@@ -36,11 +42,15 @@ def run(job: Job, args: argparse.Namespace) -> None:
     inputs = open_inputs(job)
     corpus = open_corpus(inputs.job, inputs.tokenizer, inputs.architecture.vocab_size)
     length = with_length(inputs.job, data_parallel, corpus.rows_per_epoch, corpus.steps_for)
-    rows, steps = length.training.global_batch_size, length.training.steps
-    assert rows and steps
+    batch_size, steps = length.training.global_batch_size, length.training.steps
+    assert batch_size and steps
     guessed = not (ranks or job.training.global_batch_size) and job.training.local_batch_size
     if guessed and any(part.source.streaming for part in (*corpus.training, *corpus.validation)):
-        log.warning("Storing steps of %d rows. For a run on more devices, give --ranks.", rows)
-    corpus.store_streams(rows, steps)
+        log.warning(
+            "Storing the stream for a global batch of %d sequences. If the job will run on more "
+            "devices, its batch will be larger: give their number with --ranks.",
+            batch_size,
+        )
+    corpus.store_streams(batch_size, steps)
     inputs.source.weight_files()
-    show_summary({**corpus.summary(), "Steps": f"{steps:,}, at a global batch of {rows:,}"})
+    show_summary({**corpus.summary(), "Steps": f"{steps:,}, at a global batch of {batch_size:,}"})

@@ -154,6 +154,11 @@ def test_a_switch_that_the_template_does_not_read_gets_a_notice(tmp_path, caplog
     ]
 
 
+def test_a_misspelt_switch_stops_the_job(tmp_path):
+    with pytest.raises(JobError, match=r"enable_thinkng\. Did you mean enable_thinking"):
+        Pair(tmp_path, templates.THINKING, chat_template_kwargs={"enable_thinkng": False})
+
+
 def test_ids_are_taken_as_they_are():
     assert from_ids(input_ids=[1, 2, 9]) == ([1, 2, 9], [1, 2, 9], True)
     assert from_ids(input_ids="[1, 2]", labels=[1, -100]) == ([1, 2], [1, -100], False)

@@ -1,6 +1,8 @@
 """The columns and message keys of TRL, LLaMA-Factory, ms-swift, axolotl and OpenAI."""
 
+import contextlib
 import json
+import random
 
 import numpy as np
 import pytest
@@ -224,7 +226,7 @@ def test_the_job_suggested_for_pairs_trains_the_chosen_answer(row, pair, tmp_pat
 @pytest.mark.parametrize(
     "empty",
     [
-        {"prompt": "a", "completion": None},
+        {"prompt": "a", "completion": None, "text": "a"},
         {"instruction": "a", "output": " \n"},
         {"messages": [user("a"), answer(""), *TALK]},
         {"messages": [user("a"), answer("b", weight=0)]},
@@ -235,7 +237,7 @@ def test_rows_without_an_answer_are_left_out_and_stop_the_job_above_a_tenth(empt
     assert "messages" in empty or Pair(tmp_path).examples(**empty) == []
     tally = tally_of(pair, *[{"messages": TALK}] * 9, empty)
     tally.check("rows")
-    assert tally.summary() == "; left out 1 row with no answer (first: line 10)"
+    assert tally.summary().startswith("; left out 1 row with no answer (first: line 10)")
     with pytest.raises(JobError, match=r"1 of 9 rows of rows have no answer.*first is line 9"):
         tally_of(pair, *[{"messages": TALK}] * 8, empty).check("rows")
 
@@ -247,3 +249,36 @@ def test_the_summary_lists_the_fields_that_are_not_read(pair, tmp_path):
     named = Pair(tmp_path, templates.WITH_TOOLS.replace("{{ m.role }}", "{{ m.name or m.role }}"))
     assert tally_of(named, row).unread == ["assistant.rating", "source"]
     assert tally_of(Pair(tmp_path, text="{{ a }}"), {"a": "x", "b": "y"}).unread == ["b"]
+
+
+def test_a_row_of_any_json_is_trained_or_refused_and_never_changed(pair):
+    draw = random.Random(0)
+    columns = "messages prompt completion instruction output history tools system chosen rejected"
+    columns += " segments input_ids labels seq_lengths chat_template_kwargs text label"
+    keys = "content value tool_calls function_call thinking weight loss train train_detail refusal"
+    keys += " type text name arguments function label id human gpt"
+    roles = ["system", "user", "assistant", "assistant", "tool", "tool_call"]
+    leaves = [None, "", "a", "text", "tool_use", "tool_result", "[]", 0, 1, True, [1, 0], BOLT]
+
+    def value(depth):
+        kind = draw.randrange(4 if depth else 1)
+        if kind == 1:
+            return [value(depth - 1) for _ in range(draw.randrange(3))]
+        if kind == 2:
+            return {key: value(depth - 1) for key in draw.sample(keys.split(), 2)}
+        return messages(depth - 1) if kind else draw.choice(leaves)
+
+    def messages(depth):
+        return [
+            {"role": draw.choice(roles), "content": "b", draw.choice(keys.split()): value(depth)}
+            for _ in range(draw.randint(1, 3))
+        ]
+
+    for _ in range(2000):
+        row = draw.choice([{"messages": messages(2)}, {"prompt": "a", "completion": "b"}, {}])
+        row |= {name: value(2) for name in draw.sample(columns.split(), draw.randrange(3))}
+        before = json.dumps(row)
+        with contextlib.suppress(JobError):
+            for example in pair.examples(**row):
+                assert len(example.input_ids) == len(example.labels)
+        assert json.dumps(row) == before

@@ -177,3 +177,13 @@ def test_messages_are_spelled_as_the_template_reads_them(tmp_path):
     pair = Pair(tmp_path, source)
     example = pair.example(messages=[user("?"), *calling(1), answer("One.")])
     assert pair.trained(example) == ['<call>stock{"part": "part1x"}</call>' + END, "One." + END]
+
+
+def test_a_prompt_that_depends_on_a_switch_in_the_question_is_followed(tmp_path):
+    switch = (
+        "{% if add_generation_prompt and '/short' in messages[-1].content %}Briefly: {% endif %}"
+    )
+    pair = Pair(tmp_path, templates.PLAIN + switch)
+    for question, prefix in (("Why?", ""), ("Why? /short", "Briefly:")):
+        [text] = pair.shown(prompt=question, completion="the end")
+        assert HEADER + prefix + "⟦" in text

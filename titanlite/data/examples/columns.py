@@ -91,6 +91,8 @@ class ColumnTemplate:
         )
 
     def mentions(self, column: str) -> bool:
+        if re.search(r"\brow\b(?!\s*\[\s*['\"]|\.\w+\b(?!\())", self._source):
+            return True  # It uses the row as a whole.
         return column in (self._words if column.isidentifier() else self._source)
 
     def render(self, values: dict[str, Any]) -> str:

@@ -5,8 +5,6 @@ renders a made-up conversation with the same outline and a marker for each part,
 """
 
 import itertools
-import re
-from collections.abc import Iterator
 from functools import lru_cache
 
 from titanlite.data.examples import probes
@@ -17,7 +15,6 @@ from titanlite.data.examples.messages import REASONING_KEYS, Conversation, Messa
 _Outline = tuple[tuple[str, bool, int], ...]
 """For each message: its role, whether it has text, and how many tools it calls."""
 
-_MARKERS = re.compile(probes.marker(0).replace("0" * 7, r"\d{7}"))
 _CHECKED_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _ADVICE = "Name another in data.chat_template, such as Qwen/Qwen2.5-7B-Instruct's, or remove"
 
@@ -47,15 +44,15 @@ class Coverage:
             f"{messages[index]['role']}. {_ADVICE} that message."
         )
 
-    def unread_keys(self, conversation: Conversation) -> Iterator[str]:
+    def note_unread_keys(self, conversation: Conversation, unread: set[str]) -> None:
         for message in conversation.messages:
             if len(message) > 2:
                 for key in message.keys() - _CHECKED_KEYS:
                     if not self._reads_key(message["role"], key):
-                        yield f"{message['role']}.{key}"
+                        unread.add(f"{message['role']}.{key}")
         for name in conversation.variables or ():
             if name not in self._template.source:
-                yield f"chat_template_kwargs.{name}"
+                unread.add(f"chat_template_kwargs.{name}")
 
     def _probe_key(self, role: str, key: str) -> bool:
         messages = [{"role": "system", "content": "Rules"}] if role == "system" else []
@@ -90,7 +87,7 @@ class Coverage:
 
         def shown(count: int, generation_prompt: bool) -> list[str]:
             conversation = Conversation(messages[:count], tools)
-            return _MARKERS.findall(self._template.render(conversation, generation_prompt))
+            return probes.MARKERS.findall(self._template.render(conversation, generation_prompt))
 
         seen = set(shown(len(messages), False))
         for marker, (owner, _) in owners.items():

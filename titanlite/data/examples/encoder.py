@@ -1,7 +1,9 @@
 """Turn rows into examples: token ids, and which of them are trained."""
 
 import datetime
+import difflib
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -212,7 +214,7 @@ class Encoder:
         for index in conversation.trained:
             if _is_empty_answer(messages[index]):
                 return []
-        unread.update(self._planner.coverage.unread_keys(conversation))
+        self._planner.coverage.note_unread_keys(conversation, unread)
         return [
             _Draft(text, [self._with_space(text, *span) for span in spans], False)
             for text, spans in self._planner.texts(conversation, train_all)
@@ -322,8 +324,12 @@ def _chosen_template(format: DataFormat, tokenizer: Tokenizer | None) -> str | N
             "Name a file or an instruct model's Hub id in data.chat_template."
         )
     for switch in format.chat_template_kwargs:
-        if switch not in (template or ""):
-            _notice(f"data.chat_template_kwargs.{switch} has no effect: no chat template reads it.")
+        if switch in (template or ""):
+            continue
+        key, words = f"data.chat_template_kwargs.{switch}", re.findall(r"\w+", template or "")
+        if near := difflib.get_close_matches(switch, words, n=1, cutoff=0.88):
+            raise JobError(f"The chat template does not read {key}. Did you mean {near[0]}?")
+        _notice(f"{key} has no effect: no chat template reads it.")
     return template
 
 

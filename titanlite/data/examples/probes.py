@@ -1,5 +1,6 @@
 """Small made-up messages, which are rendered to learn how a chat template behaves."""
 
+import re
 from typing import Any
 
 from titanlite.data.examples.messages import REASONING_KEYS, Message
@@ -12,6 +13,7 @@ def marker(number: int) -> str:
 
 QUESTION, ANSWER, REASONING, FUNCTION, ARGUMENT, RESULT = map(marker, range(6))
 FIRST_FREE_MARKER = 6
+MARKERS = re.compile(r"709\d{7}907")
 
 
 def question() -> Message:

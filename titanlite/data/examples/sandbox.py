@@ -21,7 +21,7 @@ from jinja2.visitor import NodeTransformer
 
 from titanlite.errors import JobError
 
-MAX_SECONDS = 3
+MAX_SECONDS = 5
 """CPU time for one rendering."""
 MAX_CHARACTERS = 2**27
 """The longest output. One rendering may build twice as much on the way to it."""
@@ -198,6 +198,8 @@ def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
         _check_size(str(subject).count(str(arguments[0])) * sizes[1])
     elif name == "join":
         _check_size(len(subject) * largest)
+    elif name == "indent":
+        _check_size((str(subject).count("\n") + 1) * largest)
     elif name in _REPEAT_AN_ARGUMENT:
         _check_size(len(str(subject)) * largest)
     else:

@@ -70,6 +70,8 @@ class Exchange(NamedTuple):
 
 
 Shape = Document | Segments | Exchange | Conversation | TokenRow
+_Match = tuple[str, tuple[str, ...]]
+"""The kind of a row's shape, and the columns that it reads."""
 
 
 class _Layout(NamedTuple):
@@ -97,7 +99,7 @@ class ShapeReader:
 
     def read(self, values: dict[str, Any], unread: set[str], answered: bool = True) -> Shape:
         """Adds the columns that it does not read to `unread`."""
-        nulls = tuple(name for name in values if values[name] is None)
+        nulls = tuple([name for name in values if values[name] is None])
         layout, templates = self._layout(tuple(values), nulls, answered), self._templates
         unread.update(layout.unread)
         if "text" in templates:
@@ -161,21 +163,9 @@ class ShapeReader:
         counts = Counter(usual.values())
         renamed = {name: new for name, new in usual.items() if new != name and counts[new] == 1}
         usual = {name: renamed.get(name, name) for name in names}
-        kind, columns = "templates", ()  # type: tuple[str, tuple[str, ...]]
+        kind, columns = "templates", tuple[str, ...]()
         if not self._templates.keys() & {"text", "prompt"}:
-            empty = set(nulls)
-            filled = {usual[name] for name in names if name not in empty}
-            # A null decides nothing if the filled columns have a shape: Parquet fills in nulls.
-            attempts = [filled, set(usual.values())]
-            if "text" in filled and not filled & {"prompt", "instruction", *_MESSAGE_COLUMNS} & {
-                *names
-            }:
-                attempts.insert(0, set(names) - empty)  # `text` goes before a `Prompt`.
-            if not answered:
-                attempts.insert(0, filled | {"completion", "output"})
-                attempts.append(filled | {"response"})
-            found = (_match_columns(columns, filled) for columns in attempts)
-            kind, columns = next(filter(None, found), ("unknown", ()))
+            kind, columns = _find_shape(usual, set(nulls), answered)
         read = set(columns)
         if kind in ("messages", "exchange", "instruction"):
             read |= _CHAT_COLUMNS - ({"history"} if kind == "messages" else set())
@@ -197,7 +187,23 @@ def system_message(shape: Shape) -> str:
     return shape.system if isinstance(shape, Exchange) else ""
 
 
-def _match_columns(names: set[str], filled: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
+def _find_shape(usual: dict[str, str], nulls: set[str], answered: bool) -> _Match:
+    """`usual` gives the usual spelling of each column's name."""
+    everything = set(usual.values())
+    filled = {usual[name] for name in usual if name not in nulls}
+    # A table of mixed shapes has nulls in the other shapes' columns, so try without nulls first.
+    # But a null beside a filled prompt is that prompt's missing answer.
+    answers = {"completion"} if "prompt" in filled else set()
+    answers |= {"output", "response"} if "instruction" in filled else set()
+    present = filled | (answers & everything if answered else answers)
+    attempts = [present, everything] if answered else [present, everything, present | {"response"}]
+    if "text" in usual:  # It goes before a shape whose names are spelled differently.
+        attempts.insert(0, present - {usual[name] for name in usual if usual[name] != name})
+    matches = (_match_columns(names, filled) for names in attempts)
+    return next(filter(None, matches), ("unknown", ()))
+
+
+def _match_columns(names: set[str], filled: Collection[str]) -> _Match | None:
     """The most specific shape comes first: many sets hold a ready-made `text` beside its parts."""
     if "input_ids" in filled and "input_ids" in names:
         return "tokens", TOKEN_COLUMNS
@@ -287,11 +293,16 @@ def _as_messages(cell: Any, column: str, first_speakers: Collection[str]) -> lis
 
 def _history(cells: dict[str, Any]) -> list[Any]:
     """LLaMA-Factory's and ms-swift's earlier exchanges, whose answers are trained too."""
-    history = parsed(cells.get("history"), "`history`") or []
+    history = cells.get("history") or []
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = parsed(history, "`history`")
     if messages := _as_messages(history, "history", ROLES):
         return messages
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
-        raise RowError(f"`history` must be a list of [prompt, answer] pairs: {history!r:.80}")
+        raise RowError(
+            f"`history` must be a list of [prompt, answer] pairs, not {history!r:.80}. If it means "
+            "something else, say what to train on in data.prompt and data.response."
+        )
     return [
         {"role": role, "content": text}
         for pair in history

@@ -21,7 +21,9 @@ class TokenRow(NamedTuple):
 
 def read_token_row(cells: dict[str, Any], vocab_size: int) -> TokenRow:
     ids = _numbers(cells, "input_ids")
-    given = {name: _numbers(cells, name) for name in _PER_TOKEN if not is_blank(cells.get(name))}
+    given = {
+        name: _numbers(cells, name) for name in _PER_TOKEN if cells.get(name) not in (None, "")
+    }
     for name, values in given.items():
         if len(values) != len(ids):
             raise RowError(f"`{name}` must be as long as `input_ids`.")

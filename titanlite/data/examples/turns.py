@@ -18,6 +18,7 @@ from titanlite.data.examples.chat import ChatTemplate
 from titanlite.data.examples.columns import RowError
 from titanlite.data.examples.coverage import Coverage
 from titanlite.data.examples.endings import find_endings
+from titanlite.data.examples.frames import Frames
 from titanlite.data.examples.labels import shared_length
 from titanlite.data.examples.messages import Conversation, Part
 from titanlite.data.examples.reasoning import ReasoningTags
@@ -41,18 +42,27 @@ class TurnPlanner:
         self._template, self._tags = template, ReasoningTags(template.source)
         self.endings, self.coverage = find_endings(template, tokenizer), Coverage(template)
         self._writer = AnswerWriter(template, self.endings, self._tags)
+        self._frames = Frames(
+            template.source,
+            self._tags.close,
+            lambda made_up: self._plan(made_up, template.render(made_up), train_all=False),
+        )
         self._eos = tokenizer.named["eos_token"]
         endings = (ending.strip() for ending in self.endings[:3])
         self.stop_tokens = tuple(ending for ending in endings if ending in tokenizer.added)
 
     def texts(self, conversation: Conversation, train_all: bool) -> list[ChatText]:
-        messages = conversation.messages = self._template.dialect.with_call_ids(
-            conversation.messages
-        )
+        conversation.messages = self._template.dialect.with_call_ids(conversation.messages)
+        whole = self._template.render(conversation)
+        if not train_all and (spans := self._frames.spans(conversation, whole)):
+            return [ChatText(whole, spans)]
+        return self._plan(conversation, whole, train_all)
+
+    def _plan(self, conversation: Conversation, whole: str, train_all: bool) -> list[ChatText]:
+        messages = conversation.messages
         trained = range(len(messages)) if train_all else conversation.trained
         self.coverage.check(conversation, trained[-1] + 1)
         answers = [index for index in trained if messages[index]["role"] == "assistant"]
-        whole = self._template.render(conversation)
         texts = self._place_answers(conversation, answers, whole)
         if train_all:
             return _with_everything_trained([self._with_stop(text) for text in texts])
