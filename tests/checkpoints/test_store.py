@@ -78,7 +78,7 @@ def on_ranks(size, function):
 
 @pytest.fixture
 def world(tmp_path_factory, monkeypatch):
-    """torch's object collectives want a default group, whichever group they are given."""
+    """torch's collectives want a default group, whichever group they are given."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield

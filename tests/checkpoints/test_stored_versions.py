@@ -62,3 +62,8 @@ def test_an_upgrade_does_not_excuse_the_users_own_change_of_data(read_otherwise,
     cause = "newer than the checkpoint" if change == "edit" else "data.train_on: 'answers' there"
     with pytest.raises(JobError, match=f"(?s)training tokens differ.*{cause}"):
         run(*[change] * change.startswith("--"))
+
+
+def test_a_run_whose_rows_read_the_same_gets_no_notice(capsys):
+    assert command("train") == 0
+    assert "CHANGELOG" not in capsys.readouterr().err

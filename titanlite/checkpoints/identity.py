@@ -144,11 +144,12 @@ def changed_by_upgrade(
         changed.append("data")
     source = "model.hf_assets_path" if job.model.hf_assets_path else "model.pretrained"
     old = saved.progress["identity"].get("tokenizer")
+    same_tokens = identity.get("data") == saved.progress["identity"].get("data")
     if (
         saved.progress.get("reading_version", 1) < READING_VERSION
         and identity.get("tokenizer", old) != old
         and not _changed_settings(job, saved, (*_TOKENIZER_KEYS, source))
-        and not _edited(job, saved, (source,))
+        and (same_tokens or not _edited(job, saved, (source,)))
     ):
         changed.append("tokenizer")
     return changed

@@ -1,11 +1,11 @@
 """Which rank this process is, according to its launcher's environment variables."""
 
 import os
-import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from titanlite.cores import allowed_cores
 from titanlite.errors import JobError
 from titanlite.launch.interfaces import interface_variables, is_loopback
 from titanlite.launch.slurm import first_slurm_node, in_slurm_step
@@ -105,11 +105,6 @@ def rank_variables(rank: Rank) -> dict[str, str]:
     variables = dict(zip(LAUNCHERS["torchrun"], map(str, place), strict=True))
     variables |= {"MASTER_ADDR": address, "MASTER_PORT": port}
     return variables | interface_variables(one_machine=rank.nodes == 1 or is_loopback(address))
-
-
-def allowed_cores() -> int:
-    """The number of CPU cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def thread_variables(rank: Rank) -> dict[str, str]:

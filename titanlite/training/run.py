@@ -120,8 +120,8 @@ def claimed(setup: Setup) -> Iterator[Run]:
         claim = RunFolder(setup.job).claim(setup.identity, setup.corpus.compare)
         peers.on_leader(lambda: stack.enter_context(claim))
         run = Run(setup)
-        if run.saved and run.upgraded:
-            log.warning("%s", upgrade_notice(run.saved, run.upgraded))
+        if run.saved and (notice := upgrade_notice(setup, run.saved, run.upgraded)):
+            log.warning("%s", notice)
         try:
             yield run
         finally:

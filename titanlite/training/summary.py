@@ -23,7 +23,7 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
         "Model": f"{name.strip()}: {count.all:,} parameters, {trained} trained",
         "LoRA": _lora(job),
         **setup.corpus.summary(),
-        "Steps": f"{training.steps:,}, each {training.global_batch_size:,} sequences of "
+        "Steps": f"{training.steps:,}, each a batch of {training.global_batch_size:,} x "
         f"{training.seq_len:,} tokens, seed {job.debug.seed}"
         + (f"; validation every {job.validation.freq:,}" if job.validation.enable else ""),
         "Optimizer": f"{optimizer.name}, learning rate {optimizer.lr:g}, weight decay "
@@ -45,8 +45,17 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
     return {label: text for label, text in lines.items() if text}
 
 
-def upgrade_notice(saved: Saved, upgraded: list[str]) -> str:
-    """What a resumed run is told when this release reads its "data" or "tokenizer" differently."""
+def upgrade_notice(setup: Setup, saved: Saved, upgraded: list[str]) -> str | None:
+    """What a resumed run is told if this release reads its "data" or "tokenizer" differently."""
+    # A stream's fingerprint covers its files and settings, not its tokens.
+    streams = [part for part in setup.corpus.training if part.source.streaming]
+    if not upgraded:
+        if "data_files" in saved.progress or not any(s.used_ids.conversations for s in streams):
+            return None
+        return (
+            f"An earlier release saved {saved.path}. The stream continues at the same place, but "
+            "some conversations may now give other tokens; CHANGELOG.md lists which."
+        )
     text = (
         f"This release reads the run's {' and '.join(upgraded)} differently from the one that "
         f"saved {saved.path}; CHANGELOG.md lists what changed. The run keeps its weights, "
