@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -95,6 +95,20 @@ def test_peft_the_merged_model_and_a_continued_run_have_the_added_tokens(tied, t
     Path("run").rename("first")
     write_routing_job(lora={"adapter": "first/adapter"})
     torch.testing.assert_close(our_logits(), logits)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_run_continues_from_an_adapter_that_peft_trained_on_a_resized_base(tied):
+    save_base(tie_word_embeddings=tied)
+    model = opened("base")
+    model.resize_token_embeddings(260, mean_resizing=False)
+    ids = [258, 259] if tied else {"embed_tokens": [258, 259], "lm_head": [258, 259]}
+    config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=ids)
+    theirs = get_peft_model(model, config)
+    theirs.save_pretrained("theirs")
+    extend_tokenizer("theirs")
+    write_routing_job(lora={"adapter": "theirs"})
+    assert_gives(theirs, our_logits())
 
 
 @pytest.mark.parametrize("folder", ["base", "larger"])

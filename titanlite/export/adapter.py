@@ -76,9 +76,13 @@ def check_adapter(folder: str, table: dict[str, Parameter]) -> None:
     stored, vocabulary = _stored_shapes(folder), table[f"{EMBEDDING}.weight"].shape
     required = {peft_key(name): weight.shape for name, weight in table.items() if ".lora_" in name}
     allowed = required | dict.fromkeys(_BASE_COPIES, vocabulary)
-    for module, ids in _token_ids(folder).items():
+    trained = _token_ids(folder)
+    for module, ids in trained.items():
         if (name := f"{module}.{TOKEN_UPDATES}") in table:
             allowed[peft_key(name)] = (len(ids), vocabulary[1])
+            if f"{HEAD}.weight" not in table and trained.get(HEAD, ids) == ids:
+                # For a tied head, PEFT may store the embedding's trained vectors a second time.
+                allowed[peft_key(f"{HEAD}.{TOKEN_UPDATES}")] = allowed[peft_key(name)]
     for key, shape in stored.items():
         if key not in allowed:
             raise _refusal(folder, f"it has {key}, which this job does not train")

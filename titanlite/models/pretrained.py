@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from titanlite.config.schema import Lora
 from titanlite.errors import JobError
 from titanlite.models.initial import draw
-from titanlite.models.source import ModelSource, base_fingerprint  # noqa: F401
+from titanlite.models.source import ModelSource
 from titanlite.parallel.roles import EMBEDDING, HEAD, parameters
 from titanlite.parallel.shard import Shard
 
