@@ -40,13 +40,13 @@ print(json.dumps({d.name.lower().replace("-", "_"): d.version for d in m.distrib
 ASK_GPU = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
 
-def ask(*command: str | Path, folder: Path | None = None) -> str:
-    """Even torch is asked in another process, so that this one holds none of a GPU's memory."""
+def output_of(*command: str | Path, folder: Path | None = None) -> str:
+    """What a command prints. torch is queried this way, so that this process uses no GPU memory."""
     return subprocess.check_output(command, cwd=folder, text=True).strip()
 
 
 def versions(python: str, tool: str) -> dict:
-    installed = json.loads(ask(python, "-c", ASK_VERSIONS))
+    installed = json.loads(output_of(python, "-c", ASK_VERSIONS))
     if tool not in installed:
         sys.exit(f"{python} has no {tool}. Give the peers' Python with --peers.")
     return {name: installed[name] for name in PACKAGES[tool] if name in installed}
@@ -69,7 +69,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> l
         result = joined(json.loads(saved.read_text()), result, args.only, saved)
     workload.prepare(folder)
     if (folder / "model").exists() and not any((folder / "model").glob("*.safetensors")):
-        ask(args.peers, PEERS / "random_weights.py", folder=folder)
+        output_of(args.peers, PEERS / "random_weights.py", folder=folder)
 
     def save() -> None:
         if runs:
@@ -95,7 +95,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> l
         save()
 
     if name == "c":
-        scores = ask(args.peers, PEERS / "score.py", *adapters.values(), folder=folder)
+        scores = output_of(args.peers, PEERS / "score.py", *adapters.values(), folder=folder)
         before, *losses = json.loads(scores)
         for label, loss in zip(adapters, losses, strict=True):
             runs[label] |= {"validation_loss": loss, "gain": before - loss}
@@ -154,12 +154,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="LABEL", help="just these runs of one workload")
     add("--peers", default=sys.executable, metavar="PYTHON", help="the peers' Python")
     add("--small", action="store_true", help="rehearse on tiny inputs; nothing is published")
-    add("--report", action="store_true", help="only write the page, from the kept results")
+    add("--report", action="store_true", help="only write the page, from the saved results")
     add(
         "--dolly",
         type=path_or_name,
         default="databricks/databricks-dolly-15k",
-        help="for c, a-dolly",
+        help="Dolly's rows, for c and a-dolly",
     )
     add("--tokenizer", type=path_or_name, help="for a-dolly, in place of Qwen3's from the Hub")
     add("--text", type=path_or_name, default="python_docs", help="for precision and muon-cpu")
@@ -172,13 +172,13 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--only needs one workload, named before it")
     if not (peers := shutil.which(args.peers)):
         parser.error(f"--peers {args.peers} is not a program")
-    args.peers = str(Path(peers).absolute())  # Resolving the link would leave its environment.
+    args.peers = str(Path(peers).absolute())  # A resolved link would point outside its venv.
     return args
 
 
 def main() -> int:
     args = parse()
-    args.gpu_name = ask(sys.executable, "-c", ASK_GPU)
+    args.gpu_name = output_of(sys.executable, "-c", ASK_GPU)
     args.gpu = bool(args.gpu_name)
     possible = [n for n, make in WORKLOADS.items() if args.gpu or args.small or not make(args).gpu]
     if impossible := set(args.workloads) - set(possible):

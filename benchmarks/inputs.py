@@ -1,4 +1,4 @@
-"""What a workload's runs read from their folder: `data.jsonl`, `held_out.jsonl` and `model/`."""
+"""Writes the inputs of a workload's runs: `data.jsonl`, `held_out.jsonl` and `model/`."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ def random_tokens(path: Path, count: int, length: int, vocab_size: int) -> None:
 
 
 def conversations(folder: Path, dolly: str, longest: int, trained: int, held_out: int = 0) -> None:
-    """The first rows that fit `longest` tokens, in a shape that every tool reads by default."""
+    """Write the first rows that fit `longest` tokens, in a form that every tool reads."""
     rows = _fitting(dolly, str(folder / "model"), longest)
     write_rows(folder / "held_out.jsonl", itertools.islice(rows, held_out))
     write_rows(folder / "data.jsonl", itertools.islice(rows, trained))
@@ -52,7 +52,7 @@ def _fitting(dolly: str, model: str, longest: int) -> Iterator[dict]:
 
 
 def pretrained_model(folder: Path, name: str) -> None:
-    """Downloaded before any clock starts."""
+    """Link the model in as `model/`. It is downloaded here, so that no run's time includes that."""
     files = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json"]
     (folder / "model").symlink_to(hub.model_folder(name, None, files)[0])
 

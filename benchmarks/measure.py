@@ -1,4 +1,4 @@
-"""One run of one tool, as a command of its own, and the figures from its `metrics.jsonl`."""
+"""Runs one tool as a separate command, and computes its figures from its `metrics.jsonl`."""
 
 import json
 import os
@@ -26,7 +26,10 @@ def job_file(settings: dict, path: Path) -> Path:
 
 
 def measure(run: Run, folder: Path, name: str, peers: str, gpu: bool) -> dict:
-    """The run writes to `folder/name`. Its token cache is cold; the compile cache is `folder`'s."""
+    """The run writes to `folder/name`.
+
+    It starts with an empty token cache, and shares a compile cache with the other runs in `folder`.
+    """
     environment = os.environ | {
         "NGPU": "1",
         "TITANLITE_CACHE": str(folder / f"{name}-cache"),
@@ -50,7 +53,7 @@ def measure(run: Run, folder: Path, name: str, peers: str, gpu: bool) -> dict:
 
 
 def figures(records: list[dict]) -> dict:
-    """The same arithmetic for every tool."""
+    """Speed, memory and losses, computed in the same way for every tool."""
     steps = [record for record in records if record["step"]]
     first, last = steps[0], steps[-1]
     result = {
@@ -66,8 +69,8 @@ def figures(records: list[dict]) -> dict:
         result["tokens_per_second"] = tokens / seconds
         result["mfu"] = _mean_mfu(warm)
     if "validation_loss" in last:
-        # The first step compiles, so it counts as one of the others. A line's time is taken
-        # before its validation.
+        # The first step compiles, so its time is replaced by the mean of the other steps'. The
+        # last validation is not counted, because a step's time is recorded before it.
         seconds = (last["elapsed"] - first["elapsed"]) * last["step"] / (last["step"] - 1)
         result |= {"training_seconds": seconds, "validation_loss": last["validation_loss"]}
     return result

@@ -1,4 +1,4 @@
-"""From the files in `results/` to the tables and the chart of the performance page."""
+"""Writes the tables and the chart of the performance page from the files in `results/`."""
 
 import json
 from dataclasses import dataclass
@@ -133,7 +133,7 @@ def _chart(results: dict, path: Path) -> None:
 
 
 def write_report(folder: Path, page: Path) -> None:
-    """The page's text outside the markers stays. The chart goes beside it."""
+    """Replace the page's text between the two markers, and save the chart beside the page."""
     files = {name: folder / f"{name}.json" for name in WORKLOADS}
     results = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
     chart = page.with_suffix(".png")

@@ -1,4 +1,8 @@
-"""The work that is timed. A titanlite job sets only what defines the work; a peer gets its best."""
+"""The workloads that are timed.
+
+A titanlite job sets only the keys that define the work, and leaves the rest to titanlite. A peer is
+given its fastest settings.
+"""
 
 import json
 from argparse import Namespace
@@ -16,7 +20,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 FLOAT8 = {"model.converters": ["float8"]}
 BFLOAT16 = {"training.mixed_precision_param": "bfloat16"}
 SPEED = {"checkpoint.enable": False, "training.dataset": "data.jsonl", **BFLOAT16}
-FIRST_RATE, MOST_MORE_RATES = 2e-3, 4
+FIRST_RATE = 2e-3
+MAX_EXTRA_RATES = 4  # How many more learning rates the search may try for each optimizer.
 TINY = {
     "hidden_size": 64,
     "num_hidden_layers": 2,
@@ -62,7 +67,7 @@ CONFIGS = {
 class Run:
     label: str
     settings: dict
-    """For titanlite, a job's dotted keys. For a peer, what its script in `peers/` takes."""
+    """For titanlite, the job's keys, as `section.key`. For a peer, its script's settings."""
     tool: str = "titanlite"
 
 
@@ -75,7 +80,7 @@ class Workload:
     prepare: Callable[[Path], None] = lambda folder: None
     gpu: bool = True
     more: Callable[[dict], Iterator[Run]] = lambda results: iter(())
-    """Runs that depend on the results so far."""
+    """Gives further runs, each chosen from the results so far."""
 
 
 def _steps(args: Namespace) -> int:
@@ -87,7 +92,7 @@ def _sized(args: Namespace, config: dict) -> dict:
 
 
 def _lora_job(args: Namespace, seq_len: int = 8192) -> dict:
-    """Workload A's step: 16,384 tokens, or one row if that is more."""
+    """Workload A's job. A step has 16,384 tokens, or one sequence if that is longer."""
     return SPEED | {
         "training.seq_len": seq_len // 32 if args.small else seq_len,
         "training.global_batch_size": max(1, 16384 // seq_len),
@@ -140,8 +145,8 @@ def lora_on_dolly(args: Namespace) -> Workload:
         inputs.conversations(folder, args.dolly, *((96, 160) if args.small else (2048, 1400)))
 
     job = SPEED | {"model.pretrained": "model", "lora.rank": 64}
-    short_rows = {"training.seq_len": 512} if args.small else {}
-    runs = [Run("titanlite", job | short_rows), _unsloth(args, "Unsloth", max_length=2048)]
+    shorter = {"training.seq_len": 512} if args.small else {}
+    runs = [Run("titanlite", job | shorter), _unsloth(args, "Unsloth", max_length=2048)]
     title = "A's model on 1,400 Dolly examples, loss on answers, each tool's default batches"
     title += ", with a tokenizer other than its own" if args.tokenizer else ""
     return Workload(title, "tokens_per_second", runs, prepare)
@@ -160,8 +165,8 @@ def shapes(args: Namespace) -> Workload:
     runs = [
         Run("as A", job),
         Run("Qwen3-0.6B", job | {"model.flavor": "qwen3-0.6b.json"}),
-        Run("rows of 2,048", job | _lora_job(args, 2048)),
-        Run("rows of 32,768", job | _lora_job(args, 32768)),
+        Run("sequences of 2,048", job | _lora_job(args, 2048)),
+        Run("sequences of 32,768", job | _lora_job(args, 32768)),
         Run("dropout, and the embedding as a target", job | extras),
         Run("Qwen2.5-7B", job | {"model.flavor": "qwen2.5.json"}),
         Run("Mistral-7B", job | {"model.flavor": "mistral.json"}),
@@ -197,7 +202,7 @@ def pretraining(args: Namespace) -> Workload:
     def prepare(folder: Path) -> None:
         inputs.random_tokens(folder / "data.jsonl", 4 * steps, seq_len, model["vocab_size"])
 
-    title = "B: pretraining Llama 3 8B cut to 8 layers, bfloat16, steps of 4 rows of 8,192"
+    title = "B: pretraining Llama 3 8B cut to 8 layers, bfloat16, steps of 4 sequences of 8,192"
     return Workload(title, "tokens_per_second", runs, prepare)
 
 
@@ -237,7 +242,7 @@ def precision(args: Namespace) -> Workload:
         "training.seq_len": 64 if args.small else 256,
         "training.global_batch_size": 1,
         "training.steps": 2 if args.small else 48,
-        "optimizer.lr": 1e-4,  # At the default, so short a run stays within bfloat16's rounding.
+        "optimizer.lr": 1e-4,  # At the default rate, bfloat16 rounds so short a run's gain away.
         "validation.holdout": 0.1,
         "validation.steps": 1 if args.small else 12,
         "validation.freq": 1000,
@@ -253,7 +258,11 @@ def precision(args: Namespace) -> Workload:
 
 
 def muon(args: Namespace, gpu: bool) -> Workload:
-    """A rate that decays to zero makes a run's middle no guide, so Muon's runs are shorter ones."""
+    """How soon Muon reaches the loss at which AdamW ends.
+
+    The learning rate decays to zero, so the middle of a long run says little about a short run.
+    Muon therefore gets whole runs with fewer steps.
+    """
     job = {"checkpoint.enable": False, "validation.freq": 10**6}
     if gpu and not args.small:
         steps = 1000
@@ -271,13 +280,13 @@ def muon(args: Namespace, gpu: bool) -> Workload:
     def run(name: str, rate: float, share: float) -> Run:
         length = round(steps * share)
         keys = {"optimizer.name": name, "optimizer.lr": rate}
-        keys["lr_scheduler.warmup_steps"] = length // 8  # AdamW suffers most from too short a one.
+        keys["lr_scheduler.warmup_steps"] = length // 8  # A short warm-up would hurt AdamW most.
         return Run(f"{name}, {rate:g}, {length} steps", job | keys | {"training.steps": length})
 
     def tuning(results: dict) -> Iterator[Run]:
         """Halve or double each rate until both its neighbours are worse; then vary Muon's steps."""
         for name, share in shares.items():
-            for _ in range(MOST_MORE_RATES):
+            for _ in range(MAX_EXTRA_RATES):
                 best, tried = _best_rate(results, name), _losses_by_rate(results, name)
                 if untried := [rate for rate in (best / 2, best * 2) if rate not in tried]:
                     yield run(name, untried[0], share)

@@ -1,9 +1,9 @@
 """Prints the path of a Python that can run titanlite, after setting one up if there is none.
 
-The Python that runs this is the active one. It is used if it has all that is needed, and is never
-changed. Otherwise packages go into a virtual environment in the checkout, which borrows the active
-Python's torch if there is one. If there is none, the build of torch that fits the machine's GPU and
-driver is installed; $UV_TORCH_BACKEND, such as cu126 or rocm7.2, chooses another.
+The "active" Python is the one that runs this script. It is never changed, and it is used if it has
+every package that titanlite needs. Otherwise the packages go into a virtual environment in the
+checkout, which borrows the active Python's torch. If that Python has no torch, the build that fits
+the machine's GPU and driver is installed. $UV_TORCH_BACKEND, such as cu126, chooses another.
 
 This script runs before anything is installed, so it can count only on the standard library.
 """
@@ -32,7 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("extras", nargs="*", help="optional dependencies: test, lint")
     parser.add_argument("--no-install", action="store_true", help="fail rather than install")
-    parser.add_argument("--check", action="store_true", help="only tell if this Python will do")
+    parser.add_argument("--check", action="store_true", help="only test if this Python is ready")
     args = parser.parse_args()
     if args.check:
         sys.exit(not has_requirements(args.extras))
@@ -67,12 +67,15 @@ def has_requirements(extras):
             for needed in map(Requirement, project["dependencies"] + optional)
             if not needed.marker or needed.marker.evaluate()
         )
-    except ImportError:  # a package that is not installed is one too
+    except ImportError:  # `version` raises this too, for a package that is not installed.
         return False
 
 
 def borrowed_packages():
-    """A .pth file that puts the active Python's packages behind a virtual environment's own."""
+    """The text of a .pth file that lets a virtual environment import the active Python's packages.
+
+    They come after the environment's own. The text is empty if there is no torch to borrow.
+    """
     torch = find_spec("torch")
     if not (torch and torch.origin) or Path(sys.prefix).resolve().parent == ROOT:
         return ""
@@ -81,7 +84,7 @@ def borrowed_packages():
 
 
 def choose_venv():
-    """`.venv`, unless that holds another torch than the active Python's."""
+    """`.venv`, or a second environment if `.venv` has a different torch from the active Python."""
     if Path(sys.prefix).resolve().parent == ROOT:
         return Path(sys.prefix)
     venv, wanted = ROOT / ".venv", borrowed_packages()
@@ -96,7 +99,7 @@ def packages(venv, pattern):
 
 
 def half_installed(venv):
-    """An installer signs a package last, so these are what an interrupted one left."""
+    """Packages whose installation was interrupted. An installer writes the INSTALLER file last."""
     return [info for info in packages(venv, "*.dist-info") if not (info / "INSTALLER").exists()]
 
 
@@ -116,7 +119,7 @@ def install(venv, extras):
     if not (python.exists() and packages(venv, "pip-*.dist-info")):
         if sys.version_info < (3, 10):  # noqa: UP036
             sys.exit(f"error: {sys.executable} is older than Python 3.10. Put a newer one on PATH.")
-        for link in venv.glob("bin/python*"):  # they may point to a Python that has gone
+        for link in venv.glob("bin/python*"):  # They may point to a Python that was removed.
             link.unlink()
         run(sys.executable, "-m", "venv", venv)
     if borrowed_packages():
@@ -125,7 +128,7 @@ def install(venv, extras):
     os.environ["PATH"] += os.pathsep + ROCM_TOOLS
     torch = installed_torch(python)
     if torch and (borrowed_packages() or torch.split("+")[0] != tested_torch()):
-        versions = [f"torch=={torch}"]  # pip fails rather than replace it
+        versions = [f"torch=={torch}"]  # With this pin, pip fails rather than replace it.
     else:
         versions = ["--constraint", TESTED_VERSIONS]
         if backend := torch_backend():

@@ -1,6 +1,6 @@
 """Print, as JSON, the held-out answer loss of `model/` and of each PEFT folder that is named.
 
-It uses Transformers and PEFT alone, so no tool marks its own work.
+It uses Transformers and PEFT alone, so that no tool scores its own result.
 """
 
 import json

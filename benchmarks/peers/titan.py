@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def allow_cpu() -> None:
-    """torchtitan takes an accelerator for granted. None of this touches its training step."""
+    """Replace the parts of torchtitan that need an accelerator. Its training step is unchanged."""
     sys.modules["torchtitan.models.moe.kernels"] = mock.Mock()  # It imports Triton.
     with mock.patch("torch._utils._get_available_device_type", lambda: "cpu"):
         from torchtitan.components import metrics

@@ -1,4 +1,4 @@
-"""The scripts' set-up, with the real pip, on a small stand-in for the project and for torch."""
+"""scripts/set_up.py, run with the real pip on small stand-ins for the project and for torch."""
 
 import os
 import runpy
@@ -120,7 +120,7 @@ def torch_of(python):
     return subprocess.check_output([python, "-c", ask], text=True).strip()
 
 
-def test_a_bare_python_gets_the_tested_torch_and_an_interrupted_set_up_heals(active, checkout):
+def test_a_bare_python_gets_the_tested_torch_and_an_interrupted_set_up_resumes(active, checkout):
     python = set_up(active, checkout)
     assert python == checkout / ".venv" / "bin" / "python"
     assert torch_of(python) == "2.13.0"
@@ -176,7 +176,7 @@ def test_an_active_python_with_all_that_is_needed_is_used_as_it_is(active, check
     assert not (checkout / ".venv").exists()
 
 
-def test_without_leave_to_install_it_says_what_to_run(active, checkout, start):
+def test_with_no_install_it_says_what_to_run(active, checkout, start):
     status, output = finish(start(active, checkout / "scripts" / "set_up.py", "--no-install"))
     assert status == 1
     assert "Run this first" in output
