@@ -78,7 +78,11 @@ def test_a_job_that_does_not_fit_stops_before_the_sdk_is_touched(instance, tmp_p
     instance("trn1.2xlarge", 1)
     write_examples(tmp_path / "data.jsonl")
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(SHAPE | FAMILIES["mistral"] | {"intermediate_size": 2**23}))
+    config.write_text(
+        json.dumps(
+            SHAPE | FAMILIES["mistral"] | {"intermediate_size": 2**20, "num_hidden_layers": 16}
+        )
+    )
     job = tiny_job(
         tmp_path, job={"device": "auto"}, model={"pretrained": None, "flavor": str(config)}
     )
