@@ -18,12 +18,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from titanlite.errors import JobError, RunError
-from titanlite.files import draft_of, read_json, write_text, writing_folder
+from titanlite.files import read_json, write_text, writing_folder
 
 log = logging.getLogger(__name__)
 
 VERSION = 2  # Part of every key: raise it when tokens, packing or an entry's files change.
-PROGRESS = "progress"  # The file in which a long build reports its progress to waiting ranks.
 SECONDS_BETWEEN_REPORTS = 5
 CHECKSUMS = "checksums.json"
 ALWAYS_CHECKED_BYTES = 2**28  # A larger file is read again only if its size or time has changed.
@@ -51,9 +50,14 @@ def free_bytes() -> int:
     return shutil.disk_usage(next(p for p in (root, *root.parents) if p.exists())).free
 
 
+def progress_file(folder: Path) -> Path:
+    """Marks an entry that is being built. A long build reports there to the ranks that wait."""
+    return folder.with_suffix(".partial")
+
+
 def progress_of(folder: Path) -> str:
     try:
-        return (draft_of(folder) / PROGRESS).read_text() or "waiting"
+        return progress_file(folder).read_text() or "waiting"
     except OSError:
         return "waiting"
 
@@ -87,8 +91,11 @@ def built(folder: Path, build: Callable[[Path], None]) -> Path:
         if folder.exists():
             log.warning("The cache entry %s is damaged, so it is built again.", folder)
         with writing_folder(folder) as draft:
-            build(draft)
-            (draft / PROGRESS).unlink(missing_ok=True)
+            progress_file(folder).write_text("")
+            try:
+                build(draft)
+            finally:
+                progress_file(folder).unlink()
             files = {path.name: [*size_and_time(path), checksum(path)] for path in draft.iterdir()}
             (draft / CHECKSUMS).write_text(json.dumps(files))
     return folder

@@ -107,9 +107,9 @@ tokens.check_room = lambda *_: os._exit(9 + len(heavy & set(sys.modules)))
 corpus_for({path!r})
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9
-    assert list(cache.glob("tokens/.*.partial"))
+    assert list(cache.glob("tokens/*.partial"))
     assert "30 examples" in corpus_for(path).summary()["Data"]
-    assert not list(cache.glob("tokens/.*.partial"))
+    assert not list(cache.glob("tokens/*.partial"))
 
 
 @pytest.mark.parametrize("data", [{}, {"streaming": True}])

@@ -47,8 +47,6 @@ class Corpus:
     """Identifies the bytes of the training files, and the version of the code that reads them."""
     has_answers: bool
     """Whether the validation set has conversations, so that accuracy means something."""
-    chat_token_ids: list[int]
-    """The tokenizer's added tokens that the training conversations contain."""
     added_input_ids: list[int]
     """The added tokens in any training example. Of a stream, only the first window is seen."""
     added_label_ids: list[int]
@@ -314,7 +312,6 @@ def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpu
         validation,
         files_fingerprint=f"{VERSION}:{digest([source.files_hash for source in sources])}",
         has_answers=any(answers),
-        chat_token_ids=[token for token in added if any(token in u.conversations for u in used)],
         added_input_ids=[token for token in added if any(token in u.inputs for u in used)],
         added_label_ids=[token for token in added if any(token in u.labels for u in used)],
     )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from titanlite.cache import MORE_ROOM, PROGRESS, built, cache_root, entry, free_bytes
+from titanlite.cache import MORE_ROOM, built, cache_root, entry, free_bytes, progress_file
 from titanlite.data.batch import IGNORE
 from titanlite.data.examples.encoder import Encoder, Example
 from titanlite.data.examples.tally import RowTally
@@ -174,7 +174,7 @@ def check_room(name: str, needed: float) -> None:
         )
 
 
-def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
+def write_tokens(folder: Path, source: Source, encoder: Encoder, report: Path) -> None:
     # Ids, labels and lengths are hashed apart, so that the fingerprint does not depend on where
     # the chunks end.
     hashers = [hashlib.sha256() for _ in range(3)]
@@ -208,7 +208,7 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
             check_room(source.name, bytes_so_far * (source.size / max(read, 1) - 1))
             advance(int(read // 10**6) - shown)
             shown = int(read // 10**6)
-            (folder / PROGRESS).write_text(f"{read / source.size:.0%} done")
+            report.write_text(f"{read / source.size:.0%} done")
     tally.check(source.name)
     if not written:
         raise source.no_rows()
@@ -224,7 +224,8 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder) -> None:
 def cached_tokens(source: Source, encoder: Encoder) -> tuple[Tokens, dict[str, Any]]:
     """A whole set's tokens and their `facts.json`. They are tokenized only if not yet cached."""
     folder = entry("tokens", [source.content, encoder.fingerprint])
-    built(folder, lambda new: write_tokens(new, source.downloading(), encoder))
+    report = progress_file(folder)
+    built(folder, lambda new: write_tokens(new, source.downloading(), encoder, report))
     tokens = Tokens(read_array(folder / "values", "<i4"), read_array(folder / "index", ENTRY))
     return tokens, read_json(folder / "facts.json") | {"entry": folder.name}
 
