@@ -28,6 +28,7 @@ MAX_CHARACTERS = 2**27
 MAX_SOURCE_CHARACTERS = 2**18
 MAX_INTEGER_BITS = 2**16
 _STEPS_BETWEEN_CLOCK_READS = 64
+_NESTED_WEIGHT = 8  # Printing lists and objects is slow, so their characters count for more.
 
 _TAKE_A_SIZE = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _REPEAT_AN_ARGUMENT = {"indent", "expandtabs", "tojson", "wordwrap", "translate"}
@@ -156,8 +157,10 @@ def _charge(context: Context, value: Any, accumulate: bool = True) -> Any:
     if isinstance(value, (str, list, tuple, bytes)):
         size = len(value) if isinstance(value, str) else 8 * len(value)
         usage.characters += size * accumulate
-        if size > MAX_CHARACTERS or usage.characters > 2 * MAX_CHARACTERS:
+        if size > MAX_CHARACTERS:
             raise _too_large()
+    if usage.characters > 2 * MAX_CHARACTERS:
+        raise _too_large()
     usage.steps += 1
     if usage.steps % _STEPS_BETWEEN_CLOCK_READS == 0:
         now = time.thread_time()
@@ -170,8 +173,8 @@ def _charge(context: Context, value: Any, accumulate: bool = True) -> Any:
 @jinja2.pass_context
 def _charge_nested(context: Context, value: Any) -> Any:
     """`[x, x]` takes little memory until it is printed, so its printed size is what counts."""
-    _charge(context, str(value))
-    return value
+    _thread.usage.characters += _NESTED_WEIGHT * len(str(value))
+    return _charge(context, value)
 
 
 def _with_size_check(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
