@@ -9,7 +9,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.data.numbered import corpus_for, documents, exchanges, global_batches, write_rows
 from titanlite.data import tokens
-from titanlite.data.workers import MOST_AT_ONCE, worked
+from titanlite.data.workers import MAX_PENDING_CHARACTERS, worked
 from titanlite.errors import JobError, RunError
 
 
@@ -36,8 +36,8 @@ def test_a_process_names_the_first_bad_row(tmp_path, monkeypatch):
 
 
 def test_huge_items_are_not_read_ahead():
-    sizes = iter([MOST_AT_ONCE + 1, 1, 2])
-    assert next(worked(abs, sizes, abs, processes=0)) == MOST_AT_ONCE + 1
+    sizes = iter([MAX_PENDING_CHARACTERS + 1, 1, 2])
+    assert next(worked(abs, sizes, abs, processes=0)) == MAX_PENDING_CHARACTERS + 1
     assert list(sizes) == [1, 2]
 
 

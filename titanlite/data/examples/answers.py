@@ -87,31 +87,32 @@ class AnswerWriter:
     def _build(
         self, conversation: Conversation, history: list[Message], prompt: str, message: Message
     ) -> str:
+        """Render the answer with a marker for its text, then put the real text in its place."""
         content, has_calls = message["content"], "tool_calls" in message
         marked = {key: value for key, value in message.items() if key not in REASONING_KEYS}
         marked["content"] = probes.ANSWER if content.strip() or not has_calls else ""
-        frame = self._frame(conversation, history, prompt, marked)
-        if frame is None:
+        written = self._text_after_header(conversation, history, prompt, marked)
+        if written is None:
             alone = [probes.question()]
             own = self._template.render(conversation.with_messages(alone), True)
             rendered = self._template.render(conversation.with_messages([*alone, marked]))
-            frame = rendered[shared_length([own, rendered]) :]
-        frame = self._endings.close(self._tags.without_empty_block(frame), has_calls)
+            written = rendered[shared_length([own, rendered]) :]
+        written = self._endings.close(self._tags.without_empty_block(written), has_calls)
 
         prefill, reasoning = self._tags.prefill(prompt), message.get("reasoning_content", "")
-        before, found, after = frame.partition(probes.ANSWER)
+        before, found, after = written.partition(probes.ANSWER)
         if not found and not has_calls:
             raise RowError(
                 "the chat template does not show the text of an answer. "
                 "Name another in data.chat_template."
             )
         if not found:  # The template shows only the calls, and the text goes before them.
-            before, after = "", ("\n" if content.strip() else "") + frame
+            before, after = "", ("\n" if content.strip() else "") + written
         if prefill and before.strip():  # The block must be closed before the template's own text.
             return self._tags.write(prefill, reasoning, before + content.strip()) + after
         return before + self._tags.write(prefill, reasoning, content.strip()) + after
 
-    def _frame(
+    def _text_after_header(
         self, conversation: Conversation, history: list[Message], prompt: str, marked: Message
     ) -> str | None:
         """What the template writes for `marked` after the answer's header."""

@@ -43,6 +43,7 @@ def find_endings(template: ChatTemplate, tokenizer: Tokenizer) -> Endings:
         return special.findall(text) or _LOOKS_LIKE_A_TOKEN.findall(text)
 
     def between(first: str, second: str | None, *messages: dict) -> str:
+        """What the template writes between two markers, or from the first one to the end."""
         _, found, rest = template.probe([probes.question(), *messages]).partition(first)
         if second is None:
             return rest if found else ""
@@ -55,6 +56,7 @@ def find_endings(template: ChatTemplate, tokenizer: Tokenizer) -> Endings:
         return next((token for token in tokens(text) if token not in inside), "")
 
     def next_turn_token(text: str) -> str:
+        """The special token that `text` starts with, and any white space before it."""
         token = special.match(text.lstrip())
         return text[: text.index(token[0])] + token[0] if token else ""
 
@@ -64,10 +66,10 @@ def find_endings(template: ChatTemplate, tokenizer: Tokenizer) -> Endings:
         trailer = after_last.partition(answer)[2]
         other = tokens(after_earlier)[:1] if answer not in after_earlier else []
         earlier = first_ending("".join(other)) or answer
-    elif after_last.strip():
+    elif after_last.strip():  # Plain text ends the answer.
         answer = earlier = after_last.rstrip()
         trailer = after_last.removeprefix(answer)
-    else:
+    else:  # Nothing does.
         answer = earlier = next_turn_token(after_earlier.removeprefix(after_last)) or after_last
         trailer = ""
 

@@ -11,6 +11,7 @@ _PREFERENCE_COLUMNS = (
 _VERDICT_COLUMNS = ("label", "kto_tag")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "objects")
 REFUSED_COLUMNS = {*_PREFERENCE_COLUMNS, *_VERDICT_COLUMNS, *_MEDIA_COLUMNS, "completions"}
+_BOOLEANS = ("true", "false")
 _NO_PREFERENCES = "titanlite cannot train on preferences yet."
 
 
@@ -54,9 +55,6 @@ def refuse_verdicts_and_media(cells: dict[str, Any]) -> None:
                 f"the row has `{name}`, and only text can be trained. If the answers do not "
                 "depend on it, remove that column."
             )
-
-
-_BOOLEANS = ("true", "false")
 
 
 def unknown_shape(values: dict[str, Any]) -> RowError:

@@ -107,7 +107,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (name := getattr(function, "__name__", None)) in _MULTIPLYING:
             subject = getattr(getattr(function, "__wrapped__", function), "__self__", "")
-            if name == "join" and args:  # The method has the filter's arguments the other way.
+            if name == "join" and args:  # `a.join(b)` is the filter `b | join(a)`.
                 args = (list(args[0]), *args[1:])
                 _check_growth(name, args[0], [subject])
             else:
@@ -117,6 +117,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _AddCharges(NodeTransformer):
+    """Rewrites a parsed template so that it calls `_charge` as it runs."""
+
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock):

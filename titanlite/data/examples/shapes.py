@@ -98,7 +98,8 @@ class ShapeReader:
         self._layout = lru_cache(maxsize=256)(self._find_layout)
 
     def read(self, values: dict[str, Any], unread: set[str], answered: bool = True) -> Shape:
-        """Adds the columns that it does not read to `unread`."""
+        """Adds the columns that it does not read to `unread`. Without `answered`, the row need
+        not hold its answer."""
         nulls = tuple([name for name in values if values[name] is None])
         layout, templates = self._layout(tuple(values), nulls, answered), self._templates
         unread.update(layout.unread)

@@ -79,14 +79,14 @@ class TurnPlanner:
         self, conversation: Conversation, answers: list[int], whole: str
     ) -> list[ChatText]:
         """Go from the last answer to the first, and start a new text where one does not fit."""
-        texts, characters = [ChatText(whole, [])], 0
+        texts, characters = [ChatText(whole, [])], 0  # `texts` and their spans are built backwards.
         known: dict[int, Span] = {}
         for index in reversed(answers):
             is_last = index == len(conversation.messages) - 1
             if (span := known.get(index)) is None:
                 turn = self._writer.turn(conversation, index, whole if is_last else None)
                 if (span := self._find(turn, texts[-1].text, exact=is_last)) is None:
-                    texts = texts if texts[-1].spans or index != answers[-1] else []
+                    texts = [] if index == answers[-1] else texts  # Then `whole` is of no use.
                     texts.append(ChatText(turn.prompt + turn.answer, []))
                     span = len(turn.prompt), len(texts[-1].text)
                     characters += span[1]
@@ -206,7 +206,7 @@ class TurnPlanner:
 
 
 def _trained_parts(text: str, span: Span, parts: list[Part]) -> list[Span]:
-    """`span` without the parts that are not trained."""
+    """`span` without the parts of its message that are not trained."""
     (start, stop), spans = span, []
     position = max(start, text.rfind("".join(part.text for part in parts).strip(), start, stop))
     for part in parts:
