@@ -14,7 +14,7 @@ import numpy as np
 MEASURED_RUNS = Path(__file__).parent / "results" / "h100-runs.json"
 
 # FLOPs or bytes in a second. They were fitted once and are frozen, so that estimates compare.
-RATES = {"bfloat16": 741e12, "float8": 1420e12, "cudnn attention": 500e12, "bytes": 2.7e12}
+RATES = {"bfloat16": 750e12, "float8": 1410e12, "cudnn attention": 529e12, "bytes": 2.29e12}
 # These two are assumed, as no measured run tells them.
 LAUNCH_SECONDS = 2e-6
 FLEX_SHARE = 0.5  # Of cuDNN's rate.
