@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,10 @@ from titanlite.models.architecture import Architecture
 from titanlite.models.decoder import Decoder
 from titanlite.models.recompute import recompute_all
 from titanlite.parallel.engine import Engine
+from titanlite.parallel.join import joined
 from titanlite.parallel.mesh import Mesh, build_mesh
 from titanlite.parallel.replicas import Replicas
-from titanlite.planning.hardware import TRAINIUM, Hardware, named_hardware, peak_flops
+from titanlite.planning.hardware import Hardware, gpu_hardware, trainium_hardware
 from titanlite.trainium.detect import find_trainium, require_sdk
 
 # Gives a tensor's values, and the `time.perf_counter()` at which the device had computed them.
@@ -51,18 +53,8 @@ class Device:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Join the other ranks. Everything that touches the device happens inside."""
-        rank = self.rank
-        if rank.world_size > 1:
-            dist.init_process_group(
-                self.backend,
-                rank.init_method,
-                timedelta(seconds=self.job.comm.init_timeout_seconds),
-                rank.world_size,
-                rank.rank,
-            )
-        yield
-        if rank.world_size > 1:  # Not after an error: the others may never come.
-            dist.destroy_process_group()
+        with joined(self.backend, self.rank, self.job.comm):
+            yield
 
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
         """How long the devices' collectives wait for another rank."""
@@ -79,7 +71,8 @@ class Device:
 
     def engine(self, model: Decoder, mesh: Mesh) -> Engine:
         if mesh.shards == 1:
-            return Replicas(model, self.job, mesh, self.torch)
+            compiler = self.compile if self.kind == "cuda" and self.job.compile.enable else None
+            return Replicas(model, self.job, mesh, self.torch, compiler)
         from titanlite.parallel.fsdp import FullySharded
 
         return FullySharded(model, self.job, mesh, self.torch)
@@ -94,8 +87,8 @@ class Device:
     def put(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.torch)
 
-    def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        """`whole_rows` says that plain causal attention over each row would be right."""
+    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+        """With a `span`, plain causal attention over each run of that many tokens is right."""
         if not self.fixed_shapes:
             return PerExample(positions, window)
         return Masked(self.put(first_visible(positions, window)), self.job.training.seq_len)
@@ -131,6 +124,7 @@ class Gpu(Device):
         super().__init__(job, rank)
         self.torch = _own_gpu(rank.local_rank)
         torch.cuda.set_device(self.torch)
+        _use_expandable_segments()
         _require_triton()
         if job.job.memory_gib:
             total = torch.cuda.get_device_properties(self.torch).total_memory
@@ -142,11 +136,10 @@ class Gpu(Device):
     def put(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.torch, non_blocking=True)
 
-    def attention(self, positions: np.ndarray, window: int | None, whole_rows: bool) -> Attend:
-        training = self.job.training
-        aligned = training.seq_len % Flex.TILE == 0  # Some cuDNN releases go wrong on odd lengths.
-        if whole_rows and aligned and training.mixed_precision_param == "bfloat16":
-            return WholeRows(training.seq_len)
+    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+        # Some cuDNN releases go wrong on odd lengths, and it has no kernel for float32.
+        if span and span % Flex.TILE == 0 and self.job.training.mixed_precision_param == "bfloat16":
+            return WholeRows(span)
         return Flex(self.put(first_visible(positions, window)))
 
     def seed(self, seed: int) -> None:
@@ -200,11 +193,12 @@ def device_kind(asked: str) -> str:
     if torch.cuda.is_available():
         return "cuda"
     if asked == "cuda" or _gpu_in_sight() or torch.xpu.is_available():
-        built = torch.version.cuda or torch.version.hip
-        cause = "the driver may be too old for it" if built else "it has neither CUDA nor ROCm"
+        version = torch.__version__.partition("+")[0]
         raise JobError(
-            f"torch {torch.__version__} finds no GPU that it can use: {cause}. Install a build "
-            'for this machine\'s GPU, or set job.device = "cpu" to train on the CPU.'
+            f"torch {torch.__version__} finds no GPU that it can use: {_why_no_gpu()}. To install "
+            "the build that fits this machine, run `pip install uv && uv pip install "
+            f"--reinstall-package torch --torch-backend auto torch=={version}`. To train on the "
+            'CPU, set job.device = "cpu".'
         )
     return "cpu"
 
@@ -225,11 +219,11 @@ def find_hardware(job: Job, count: int | None = None, rank: Rank | None = None) 
     if kind == "cuda":
         gpu = torch.cuda.get_device_properties(_own_gpu(rank.local_rank if rank else 0))
         bfloat16 = bool(torch.version.hip) or gpu.major >= 8  # Older ones only emulate it.
-        memory = gpu.total_memory / 2**30
-        return Hardware(kind, gpu.name, count, per_node, memory, peak_flops(gpu.name), bfloat16)
+        return gpu_hardware(gpu.name, gpu.total_memory / 2**30, bfloat16, count, per_node)
     if kind != "cpu" and (instance := find_trainium()):
-        known = named_hardware(next(name for name in TRAINIUM if name[:4] == instance.name[:4]))
-        return Hardware(kind, instance.name, count, per_node, known.memory_gib, known.peak_flops)
+        known, share = trainium_hardware(kind, instance.name, count, per_node), instance.share_of_rank
+        peak = known.peak_flops and known.peak_flops * share
+        return replace(known, memory_gib=known.memory_gib * share, peak_flops=peak)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return Hardware(kind, "CPU", count, per_node, memory / per_node, bfloat16=False)
 
@@ -241,6 +235,15 @@ def _own_gpu(local_rank: int) -> torch.device:
     if local_rank >= visible and not alone:
         raise JobError(f"More ranks were started here than its {visible} GPU(s). Lower NGPU.")
     return torch.device("cuda", 0 if alone else local_rank)
+
+
+def _use_expandable_segments() -> None:
+    """They leave fewer gaps in a GPU's memory, so that plans hold. AMD's driver has hung on them."""
+    if torch.version.hip or os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        return
+    # Each variable warns or is ignored in some release, and this call was renamed in torch 2.10.
+    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (configure or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
 
 
 def _require_triton() -> None:
@@ -256,8 +259,22 @@ def _require_triton() -> None:
         ) from None
 
 
-def _gpu_in_sight() -> bool:
+def _gpu_in_sight() -> str | None:
+    """The maker of a GPU that the system has and that the user has not hidden."""
     hiding = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     if any(os.environ.get(name) in ("", "-1") for name in hiding):
-        return False
-    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()
+        return None
+    if any(Path("/dev").glob("nvidia[0-9]*")):
+        return "NVIDIA"
+    return "AMD" if Path("/dev/kfd").exists() else None
+
+
+def _why_no_gpu() -> str:
+    maker = _gpu_in_sight()
+    if maker == "NVIDIA" and torch.version.cuda:
+        return f"NVIDIA's driver is not loaded, or is too old for CUDA {torch.version.cuda}"
+    if maker == "AMD" and torch.version.hip:
+        return "ROCm cannot open it. Check that this user may read /dev/kfd (the render group)"
+    if maker:
+        return f"this machine has an {maker} GPU, and this torch was not built for it"
+    return "no NVIDIA or AMD GPU is visible to this process"

@@ -46,3 +46,16 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits():
     with Largest() as largest:
         CrossEntropy(16)(inputs, weights, labels)[0].backward()
     assert largest.size == 16 * 1000
+
+
+def test_a_head_with_a_gradient_sum_gets_its_gradient_there():
+    (_, x), (_, weight), labels = case()
+    expected = torch.autograd.grad(F.cross_entropy(x @ weight.T, labels, reduction="sum"), weight)
+    weight.gradient_sum = torch.ones(weight.shape)
+
+    CrossEntropy(8)([x], [weight], labels)[0].backward()
+
+    assert weight.grad is None
+    torch.testing.assert_close(weight.gradient_sum, 1 + expected[0])
+    with pytest.raises(RuntimeError, match="scaled"):
+        (2 * CrossEntropy(8)([x], [weight], labels)[0]).backward()

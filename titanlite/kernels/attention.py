@@ -6,7 +6,7 @@ then called by every block on `[tokens, heads, head size]` tensors.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class PerExample:
 
 
 class WholeRows:
-    """Plain causal attention, for rows that one example fills: the vendor's fastest kernel."""
+    """Plain causal attention, for examples that all have one length: the vendor's fastest kernel."""
 
     KERNELS = (
         SDPBackend.CUDNN_ATTENTION,
@@ -72,6 +72,8 @@ class Flex:
     """Flex attention, which skips the tiles that lie between examples. One shape, for GPUs."""
 
     TILE = 128
+    # In float32, the default tiles need more shared memory than a T4 or a GeForce card has.
+    FLOAT32_OPTIONS: ClassVar = {"BLOCK_M": 32, "BLOCK_N": 16, "num_stages": 1}
 
     def __init__(self, first: Tensor) -> None:
         from torch.nn.attention.flex_attention import BlockMask
@@ -101,7 +103,9 @@ class Flex:
 
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex
         q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
-        return attend(q, k, v, block_mask=self.mask, enable_gqa=True).squeeze(0).transpose(0, 1)
+        options = self.FLOAT32_OPTIONS if q.dtype == torch.float32 else None
+        out = attend(q, k, v, block_mask=self.mask, enable_gqa=True, kernel_options=options)
+        return out.squeeze(0).transpose(0, 1)
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,98 +1,120 @@
-"""Float8 matmuls with one scale for each tensor: torchao's for a trained weight, ours for a frozen.
+"""Matmuls in float8, with one scale for each weight and one for each token.
 
-torchao quantises a weight at every use and keeps the input for the weight's gradient. A frozen
-weight needs neither.
+A token's scale depends on that token alone, so the compiler finds it and casts in the kernel that
+produces the token's values. The matmul itself takes only the weight's scale, which is its fastest
+form, and the token's scale is applied by the kernel that reads the result. Scales are powers of
+two, so that changing from one to another rounds nothing.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# For activations and weights, and for gradients. AMD's MI300 has the second pair.
-FORMATS = (
-    (torch.float8_e4m3fn, torch.float8_e5m2),
-    (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
-)
-MULTIPLE = 16  # Of every dimension.
+MULTIPLE = 16  # Every dimension of a float8 matmul must be a multiple of this.
 
-Formats = tuple[torch.dtype, torch.dtype]
-Multiply = Callable[[Tensor, Sequence[Any]], Sequence[Tensor]]
+
+class Formats(NamedTuple):
+    values: torch.dtype
+    """For activations and weights."""
+    gradients: torch.dtype
+
+
+NVIDIA = Formats(torch.float8_e4m3fn, torch.float8_e5m2)
+MI300 = Formats(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
+
+class Scaled(NamedTuple):
+    """Stands for `values * scale`."""
+
+    values: Tensor
+    scale: Tensor
 
 
 class Quantized(NamedTuple):
-    """A frozen weight in both layouts, as the matmul reads only a column-major right operand."""
+    """A weight in both layouts, because the matmul takes only a column-major right operand."""
 
-    by_rows: Tensor
-    by_columns: Tensor
+    weight: Tensor
+    transposed: Tensor
     scale: Tensor
 
 
 def find_formats(device: torch.device) -> Formats | None:
-    """The formats that this device multiplies, found by trying."""
+    """The formats that this device can multiply, found by trying each."""
     one, square = torch.ones((), device=device), torch.ones(MULTIPLE, MULTIPLE, device=device)
-    for narrow, wide in FORMATS:
+    for formats in (NVIDIA, MI300):
+        left, right = square.to(formats.gradients), square.to(formats.values).T
         try:
-            torch._scaled_mm(square.to(wide), square.to(narrow).T, one, one, out_dtype=one.dtype)
+            torch._scaled_mm(left, right, one, one, out_dtype=one.dtype)
         except (RuntimeError, ValueError):
             continue
-        return narrow, wide
+        return formats
     return None
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    largest = torch.finfo(dtype).max
-    # By rows first, so that the compiler finds the maximum in the kernel that makes `x`.
-    scale = x.abs().amax(-1).amax().float().clamp(min=1e-12) / largest
-    return (x.float() / scale).clamp(-largest, largest).to(dtype).contiguous(), scale
-
-
-def quantize(weight: Tensor, formats: Formats) -> Quantized:
-    values, scale = _cast(weight.detach(), formats[0])
+def quantize(weight: Tensor, dtype: torch.dtype) -> Quantized:
+    weight = weight.detach()
+    values, scale = _cast(weight, weight.abs().amax(), dtype)
     return Quantized(values, values.T.contiguous(), scale)
 
 
-def multiply_frozen(
-    formats: Formats, x: Tensor, weights: Sequence[Tensor | Quantized]
-) -> Sequence[Tensor]:
-    """`x @ W.T` for each weight, with `x` quantised once for all."""
-    ready = [w if isinstance(w, Quantized) else quantize(w, formats) for w in weights]
-    return _Frozen.apply(x, *formats, *[part for weight in ready for part in weight])
+def cast_tokens(x: Tensor, dtype: torch.dtype) -> Scaled:
+    """`[tokens, width]` values, with a `[tokens, 1]` scale."""
+    return _cast(x, x.abs().amax(-1, keepdim=True), dtype)
 
 
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, narrow: torch.dtype, wide: torch.dtype, *parts: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.wide = wide
-        ctx.save_for_backward(*parts[1::3], *parts[2::3])
-        values, scale = _cast(x, narrow)
-        return tuple(
-            torch._scaled_mm(values, w.T, scale, w_scale, out_dtype=x.dtype, use_fast_accum=True)
-            for w, w_scale in zip(parts[0::3], parts[2::3], strict=True)
-        )
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(grads)
-        total = None
-        for grad, w, w_scale in zip(grads, saved[:count], saved[count:], strict=True):
-            values, scale = _cast(grad, ctx.wide)
-            part = torch._scaled_mm(values, w.T, scale, w_scale, out_dtype=grad.dtype)
-            total = part if total is None else total + part
-        return total, *[None] * (2 + 3 * count)
+def product(
+    x: Scaled,
+    weight: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
+    thin: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """`x @ (weight * scale).T`, plus `thin[0] @ thin[1]`, which stays in the compute type."""
+    left, right = ((thin[0] / x.scale).to(dtype), thin[1]) if thin else (None, None)
+    unscaled = torch.ops.titanlite.float8_product.default(
+        x.values, weight, torch.ones_like(scale), scale, dtype, left, right
+    )
+    # Do not end with a cast. If it changes nothing, torch 2.11 compiles a gradient of zero.
+    return unscaled * x.scale.to(dtype)
 
 
-def torchao_multiply() -> Multiply:
-    from torchao.float8 import convert_to_float8_training
-    from torchao.float8.float8_linear import matmul_with_hp_or_float8_args as matmul
+def transposed(x: Scaled) -> Scaled:
+    """`x.T` with one scale for all tokens, as a weight's gradient sums over them."""
+    scale = x.scale.amax()
+    return Scaled((x.values.float() * (x.scale / scale)).to(x.values.dtype).T.contiguous(), scale)
 
-    layer = convert_to_float8_training(torch.nn.Linear(MULTIPLE, MULTIPLE, device="meta"))
-    settings = layer.linear_mm_config, layer.config  # Its default recipe, applied to our weights.
 
-    def multiply(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [matmul.apply(x, weight.T, *settings) for weight in weights]
+def weight_gradient(grad_t: Scaled, x_t: Scaled, dtype: torch.dtype) -> Tensor:
+    """`grad.T @ x`, from both factors `transposed`."""
+    return torch._scaled_mm(grad_t.values, x_t.values.T, grad_t.scale, x_t.scale, out_dtype=dtype)
 
-    return multiply
+
+def _cast(x: Tensor, largest: Tensor, dtype: torch.dtype) -> Scaled:
+    limit = torch.finfo(dtype).max
+    scale = (largest.float().clamp(min=1e-12) / limit).log2().ceil().exp2()
+    return Scaled((x.float() / scale).clamp(-limit, limit).to(dtype).contiguous(), scale)
+
+
+def _product(
+    x: Tensor,
+    weight: Tensor,
+    one: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
+    left: Tensor | None,
+    right: Tensor | None,
+) -> Tensor:
+    # Fast accumulation loses a few bits. Only the forward pass, in the weights' format, takes it.
+    fast = x.dtype == weight.dtype
+    out = torch._scaled_mm(x, weight.T, one, scale, out_dtype=dtype, use_fast_accum=fast)
+    return out if left is None or right is None else out.addmm_(left, right)
+
+
+# It is one operator for the same reasons as those of matmul.py.
+_library = torch.library.Library("titanlite", "FRAGMENT")
+_library.define(
+    "float8_product(Tensor x, Tensor weight, Tensor one, Tensor scale, ScalarType dtype, "
+    "Tensor? left, Tensor? right) -> Tensor"
+)
+_library.impl("float8_product", _product, "CompositeExplicitAutograd")

@@ -1,10 +1,10 @@
 """The `float8` converter: which projections multiply in float8. The head never does."""
 
 import logging
-from functools import partial
-from importlib.util import find_spec
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
@@ -15,38 +15,43 @@ from titanlite.models.layers import Matrix
 log = logging.getLogger(__name__)
 
 
-def usable_formats(job: Job, device: torch.device) -> float8.Formats:
-    """Checked before the weights load."""
+def convert(model: Decoder, job: Job, device: torch.device) -> list[Matrix]:
+    """Mark the projections that will multiply in float8, and return them."""
     formats = float8.find_formats(device) if device.type in ("cpu", "cuda") else None
     if formats is None:
         raise JobError(
             f"model.converters asks for float8, which this {device.type} device cannot multiply. "
-            "It takes an H100, an MI300X or newer. Remove the converter."
+            "It takes an RTX 40 series card, an H100, an MI300X or newer. Remove the converter."
         )
     if job.training.seq_len % float8.MULTIPLE:
         raise JobError(f"float8 needs a training.seq_len that is a multiple of {float8.MULTIPLE}.")
-    if not job.lora.enabled and not find_spec("torchao"):
-        raise JobError("Full training in float8 needs torchao: pip install torchao")
-    return formats
-
-
-def convert(model: Decoder, job: Job, formats: float8.Formats, sharded: bool) -> None:
-    """Call once the weights are loaded. A frozen one is quantised now, and the original freed,
-    unless FSDP2 holds it in shards."""
-    frozen = job.lora.enabled
-    multiply = partial(float8.multiply_frozen, formats) if frozen else float8.torchao_multiply()
-    unfit = set()
+    converted, unfit = [], set()
     for name, matrix in model.model.layers.named_modules(prefix="model.layers"):
         filtered = any(part in name for part in job.quantize.linear.float8.filter_fqns)
         if filtered or not isinstance(matrix, Matrix):
             continue
         if any(size % float8.MULTIPLE for size in matrix.weight.shape):
             unfit.add(name.rpartition(".")[2])
-            continue
-        matrix.float8 = multiply
-        if frozen and not sharded:
-            matrix.quantized = float8.quantize(matrix.weight, formats)
-            matrix.weight.data = matrix.weight.new_empty(0, 0)
+        else:
+            matrix.float8 = formats
+            converted.append(matrix)
     if unfit:
         names = ", ".join(sorted(unfit))
-        log.warning("Not in float8, as their sizes are not multiples of 16: %s.", names)
+        log.warning("These are not in float8, as their sizes are not multiples of 16: %s.", names)
+    return converted
+
+
+def quantize_weights(
+    matrices: list[Matrix], quantize: Callable[[Tensor, torch.dtype], float8.Quantized]
+) -> None:
+    """Cast each weight that has changed, so that no micro-batch has to.
+
+    A frozen weight is cast once, and its original is freed. Do not call this under FSDP2, where a
+    weight is whole only while its block runs.
+    """
+    for matrix in matrices:
+        frozen = not matrix.weight.requires_grad
+        if matrix.float8 and not (frozen and matrix.quantized):
+            matrix.quantized = quantize(matrix.weight.detach(), matrix.float8.values)
+            if frozen:
+                matrix.weight.data = matrix.weight.new_empty(0, 0)

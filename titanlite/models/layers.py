@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from titanlite.config.schema import Lora
-from titanlite.kernels.float8 import Multiply, Quantized
-from titanlite.kernels.projection import LowRank, project
+from titanlite.kernels.float8 import Formats, Quantized
+from titanlite.kernels.projection import Map, project
 from titanlite.parallel.roles import Parameter
 from titanlite.parallel.tensor import TensorParallel
 
@@ -56,46 +56,42 @@ class Matrix(nn.Module):
             self.register_parameter(name, scope.parameter(name))
         self.scale = (scope.lora.alpha or 0) / (scope.lora.rank or 1)
         self.dropout = scope.lora.dropout or 0.0
-        self.float8: Multiply | None = None
+        self.float8: Formats | None = None
         self.quantized: Quantized | None = None
 
     @property
-    def in_float8(self) -> bool:
-        """A trained weight is validated as it is exported. A frozen one may be float8 alone."""
-        return self.float8 is not None and (self.training or not self.weight.requires_grad)
+    def formats(self) -> Formats | None:
+        """The float8 formats to multiply in. A trained weight is validated as it is exported,
+        without them. A frozen weight may exist only in float8."""
+        return self.float8 if self.training or not self.weight.requires_grad else None
+
+    def after_dropout(self, x: Tensor) -> Tensor | None:
+        """The adapter's input, if it is not `x` itself."""
+        return F.dropout(x, self.dropout) if self.dropout and self.training else None
 
     def plus_bias(self, x: Tensor) -> Tensor:
         return x if self.bias is None else x + self.bias
 
 
-def low_ranks(x: Tensor, matrices: Sequence[Matrix]) -> list[LowRank | None]:
-    """The adapters of matrices with one input: one matmul, and one dropout mask, for all."""
-    downs = [matrix.lora_A for matrix in matrices if matrix.lora_A is not None]
-    if not downs:
-        return [None for _ in matrices]
-    x = F.dropout(x, matrices[0].dropout, matrices[0].training)
-    (low,) = project(x, [torch.cat(downs)], [None])
-    lows = list((low * matrices[0].scale).chunk(len(downs), dim=1))
-    return [None if matrix.lora_A is None else (lows.pop(0), matrix.lora_B) for matrix in matrices]
+def low_ranks(x: Tensor, matrices: Sequence[Matrix]) -> list[tuple[Tensor, Tensor] | None]:
+    """Each adapter's output as two factors, `scale * x @ A.T` and B, for the head's kernel."""
+    dropped = matrices[0].after_dropout(x)
+    x = x if dropped is None else dropped
+    return [
+        None if m.lora_A is None else (project(x, [Map(m.lora_A)])[0] * m.scale, m.lora_B)
+        for m in matrices
+    ]
 
 
-def multiply(x: Tensor, matrices: Sequence[Matrix]) -> tuple[Tensor, ...]:
+def multiply(x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
     """`x` through each matrix and its adapter. Every projection's weight is reached here."""
-    adapters = low_ranks(x, matrices)
-    narrow = [matrix for matrix in matrices if matrix.in_float8]
-    if not narrow:
-        return project(x, [matrix.weight for matrix in matrices], adapters)
-
-    assert narrow[0].float8 is not None
-    weights = [matrix.weight if matrix.quantized is None else matrix.quantized for matrix in narrow]
-    products = list(narrow[0].float8(x, weights))
-    outputs = [products.pop(0) if m.in_float8 else x @ m.weight.T for m in matrices]
-    # A float8 matmul cannot accumulate, so the compiler adds the adapter in the next kernel. Given
-    # a plain `@`, it would copy the output for an addmm.
-    return tuple(
-        out if adapter is None else out + project(adapter[0], [adapter[1]], [None])[0]
-        for out, adapter in zip(outputs, adapters, strict=True)
-    )
+    first = matrices[0]
+    if any((matrix.formats is None) != (first.formats is None) for matrix in matrices):
+        return [multiply(x, [matrix])[0] for matrix in matrices]  # Only some are in float8.
+    maps = [Map(m.weight, m.lora_A, m.lora_B, m.quantized) for m in matrices]
+    adapted = any(matrix.lora_A is not None for matrix in matrices)
+    dropped = first.after_dropout(x) if adapted else None  # They share one dropout mask.
+    return list(project(x, maps, first.scale, dropped, first.formats))
 
 
 def columns(x: Tensor, matrices: Sequence[Matrix], tp: TensorParallel) -> list[Tensor]:

@@ -18,18 +18,25 @@ from titanlite.models.decoder import Block, Decoder
 Forward = Callable[..., Tensor]
 
 # The operators whose results `selective_ac_option = "op"` keeps, by a part of their name.
-COSTLY = ("sum_of_products", "scaled_mm", "attention", "reduce_scatter")
+COSTLY = ("product", "attention", "reduce_scatter")
 
 
 def recompute_all(block: Block, *inputs: Any) -> Tensor:
-    return checkpoint(Block.forward, block, *inputs, use_reentrant=False)
+    if not torch.compiler.is_compiling():
+        return checkpoint(Block.forward, block, *inputs, use_reentrant=False)
+    # Without a policy, torch 2.10 and 2.11 keep whatever an autograd.Function computes.
+    return checkpoint(Block.forward, block, *inputs, use_reentrant=False, context_fn=_keep_nothing)
 
 
 def recompute_cheap(block: Block, *inputs: Any) -> Tensor:
-    return checkpoint(Block.forward, block, *inputs, use_reentrant=False, context_fn=_selective)
+    return checkpoint(Block.forward, block, *inputs, use_reentrant=False, context_fn=_keep_costly)
 
 
-def _selective() -> Any:
+def _keep_nothing() -> Any:
+    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def _keep_costly() -> Any:
     return create_selective_checkpoint_contexts(_policy)
 
 

@@ -35,9 +35,12 @@ class Engine(ABC):
     def weights(self) -> dict[str, Shard]:
         """Every weight as it is stored: a trained one as its float32 master."""
 
-    @abstractmethod
+    def begin_micro_batch(self, last: bool) -> None:  # noqa: B027
+        """Called before a forward pass of training. `last` marks the step's last micro-batch."""
+
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add a micro-batch's gradient. `last` marks the step's last micro-batch."""
+        """Add a micro-batch's gradient."""
+        loss.backward()
 
     @abstractmethod
     def gradients(self) -> dict[str, Tensor]:
@@ -98,11 +101,15 @@ class Engine(ABC):
         if self.job.training.max_norm:
             divisor = tokens * ((norm + 1e-6) / self.job.training.max_norm).clamp(min=1)
         self.updates += ~skip
+        self.update(grads, lr, divisor, skip)
+        return torch.cat([totals[:-1], norm[None]])
+
+    def update(self, grads: dict[str, Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Apply the optimizers to `grads / divisor`, unless `skip`, and prepare the next step."""
         weights = self.masters()
         for optimizer in self.optimizers:
             optimizer.step(weights, grads, lr, divisor, skip, self.updates)
         self.refresh()
-        return torch.cat([totals[:-1], norm[None]])
 
     def _sum_copies(self, grads: dict[str, Tensor]) -> Tensor:
         """Sum the gradients of weights that several TP ranks hold, each having seen only a part.

@@ -1,25 +1,83 @@
 """Whole weights on every data-parallel rank: one device, or plain replication."""
 
+import weakref
+from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
+from titanlite.optimizers.adamw import AdamW
 from titanlite.parallel.engine import Engine
 from titanlite.parallel.mesh import Mesh
 from titanlite.parallel.shard import Shard
 
 BUCKET_VALUES = 2**26
 ALIGNMENT = 32  # Fused optimizers take a slower path for a gradient that is not aligned.
+LARGE_WEIGHT = 2**22  # From this mean size, a kernel for each weight keeps a GPU busy.
+
+
+class Bucket:
+    """The float32 gradient sums of some weights, in one tensor so that one all-reduce sends them.
+
+    Kernels add a matrix's gradient to its sum directly. The gradients that come from autograd are
+    small and many, so they are added together when the bucket's last one has arrived.
+    """
+
+    def __init__(self, weights: dict[str, nn.Parameter], device: torch.device) -> None:
+        sizes = [-(-weight.numel() // ALIGNMENT) * ALIGNMENT for weight in weights.values()]
+        self.weights, self.flat = weights, torch.zeros(sum(sizes), device=device)
+        self.sums = {
+            name: part[: weight.numel()].view_as(weight)
+            for (name, weight), part in zip(weights.items(), self.flat.split(sizes), strict=True)
+        }
+        self.awaited, self.group, self.reduction = 0, None, None
+        # Holding a weight's node in the autograd graph keeps its hook alive.
+        self.nodes = [torch.autograd.graph.get_gradient_edge(w).node for w in weights.values()]
+        for (name, weight), node in zip(weights.items(), self.nodes, strict=True):
+            # The reference is weak, as Python cannot collect a cycle that passes through a hook.
+            node.register_hook(partial(Bucket._on_gradient, weakref.proxy(self)))
+            # Through DLPack the sum is no longer a view. The compiler would treat a write to a
+            # view as one to the whole bucket.
+            if weight.numel() and device.type in ("cpu", "cuda"):
+                weight.gradient_sum = torch.from_dlpack(self.sums[name])  # type: ignore[attr-defined]
+
+    def expect(self, group: Any) -> None:
+        """Prepare for a backward pass. With a group, the full bucket is all-reduced over it."""
+        self.awaited, self.group = len(self.weights), group
+
+    def _on_gradient(self, *_: Any) -> None:
+        self.awaited -= 1
+        if self.awaited:
+            return
+        grads = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        if grads:
+            # On a GPU, adding a list is a few launches only if both sides have one type.
+            flat = torch.cat([grad.flatten() for grad in grads.values()]).float()
+            parts = flat.split([grad.numel() for grad in grads.values()])
+            torch._foreach_add_([self.sums[name].view(-1) for name in grads], parts)
+        for name in grads:
+            self.weights[name].grad = None
+        if self.group is not None:  # It runs behind the rest of the backward pass.
+            self.reduction = dist.all_reduce(self.flat, group=self.group, async_op=True)
 
 
 class Replicas(Engine):
     """The model's parameters are in the compute type, cast from the masters once a step."""
 
-    def __init__(self, model: Decoder, job: Job, mesh: Mesh, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        job: Job,
+        mesh: Mesh,
+        device: torch.device,
+        compiler: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """With a `compiler`, large weights are updated, cast and cleared in one pass."""
         super().__init__(model, job, mesh, device)
         model.to(self.dtype).allocate(device)
         self.gradient_copies = mesh.replicas
@@ -30,56 +88,45 @@ class Replicas(Engine):
         self.stored |= {
             name: torch.empty_like(self.stored[name], dtype=torch.float32) for name in cast
         }
-        self.grads: dict[str, Tensor] = {}
-        self.awaited: dict[int, int] = {}
-        self.reductions: list[dist.Work] = []
+        values = sum(self.stored[name].numel() for name in self.trained)
+        large = values >= LARGE_WEIGHT * len(self.trained)
+        self.compiler = compiler if large and job.optimizer.name == "AdamW" else None
 
     def weights(self) -> dict[str, Shard]:
         return {name: self.tp_shard(name, tensor.detach()) for name, tensor in self.stored.items()}
 
     @cached_property
-    def buckets(self) -> list[tuple[Tensor, int]]:
-        """Flat float32 gradients, in the backward pass's order, and how many each holds."""
-        groups: list[dict[str, int]] = [{}]
+    def buckets(self) -> list[Bucket]:
+        """In the order of the backward pass. A command that only evaluates never makes them."""
+        groups: list[dict[str, nn.Parameter]] = [{}]
         for name in reversed(self.trained):
-            if sum(groups[-1].values()) >= BUCKET_VALUES:
+            if sum(weight.numel() for weight in groups[-1].values()) >= BUCKET_VALUES:
                 groups.append({})
-            groups[-1][name] = -(-self.stored[name].numel() // ALIGNMENT) * ALIGNMENT
-        buckets = []
-        for index, sizes in enumerate(groups):
-            flat, at = torch.zeros(sum(sizes.values()), device=self.device), 0
-            for name, size in sizes.items():
-                master = self.stored[name]
-                self.grads[name], at = flat[at : at + master.numel()].view_as(master), at + size
-                hook = partial(self._accumulate, index, self.grads[name])
-                self.model.get_parameter(name).register_post_accumulate_grad_hook(hook)
-            buckets.append((flat, len(sizes)))
-        return buckets
+            groups[-1][name] = self.model.get_parameter(name)
+        return [Bucket(group, self.device) for group in groups]
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        counts = {index: count for index, (_, count) in enumerate(self.buckets)}
-        self.awaited = counts if last and self.mesh.replicas > 1 else {}
-        loss.backward()
-
-    def _accumulate(self, bucket: int, total: Tensor, weight: Tensor) -> None:
-        """A bucket's all-reduce starts as it fills, behind the rest of the backward pass."""
-        assert weight.grad is not None
-        total.add_(weight.grad)
-        weight.grad = None
-        if bucket in self.awaited:
-            self.awaited[bucket] -= 1
-            if self.awaited[bucket] == 0 and self.mesh.devices is not None:
-                group = self.mesh.devices.get_group("replicate")
-                flat, _ = self.buckets[bucket]
-                self.reductions.append(dist.all_reduce(flat, group=group, async_op=True))
+    def begin_micro_batch(self, last: bool) -> None:
+        devices = self.mesh.devices if last and self.mesh.replicas > 1 else None
+        for bucket in self.buckets:
+            bucket.expect(devices.get_group("replicate") if devices else None)
 
     def gradients(self) -> dict[str, Tensor]:
-        while self.reductions:
-            self.reductions.pop().wait()
-        return self.grads
+        for bucket in self.buckets:
+            assert not bucket.awaited, "The backward pass did not reach every trained weight."
+            if bucket.reduction is not None:
+                bucket.reduction.wait()
+        return {name: total for bucket in self.buckets for name, total in bucket.sums.items()}
+
+    def update(self, grads: dict[str, Tensor], lr: float, divisor: Tensor, skip: Tensor) -> None:
+        if self.compiler is None:
+            super().update(grads, lr, divisor, skip)
+            torch._foreach_zero_([bucket.flat for bucket in self.buckets])
+            return
+        (adamw,) = self.optimizers
+        assert isinstance(adamw, AdamW)
+        scalars = lr, divisor, skip, self.updates
+        adamw.step_in_one_pass(self.compiler, self.masters(), grads, self.casts, *scalars)
 
     def refresh(self) -> None:
-        for flat, _ in self.buckets if self.grads else []:
-            flat.zero_()
         if self.casts:
             torch._foreach_copy_(list(self.casts.values()), [self.stored[n] for n in self.casts])

@@ -25,10 +25,10 @@ def micro_batches(
             length = _round_up(tokens.shape[1], tp_degree)
         input_ids, labels, positions, examples = _padded(tokens, length, seq_len)
 
-        real = examples != PADDING
-        one_span = bool((positions == np.arange(length) % seq_len)[real].all())
+        # The span is the same in all of the data, so the kernel never changes in mid-run.
+        span = batch.span
         attentions = {
-            window: device.attention(positions, window, one_span and (window or seq_len) >= seq_len)
+            window: device.attention(positions, window, None if window and span and window < span else span)
             for window in set(windows)
         }
         example_numbers = np.cumsum((np.diff(examples, prepend=PADDING) != 0) | (positions == 0))

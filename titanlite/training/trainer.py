@@ -14,6 +14,7 @@ from titanlite.checkpoints.store import load
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.corpus import Corpus
 from titanlite.devices import Device, Reading
+from titanlite.kernels.float8 import quantize
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.models import float8
 from titanlite.models.decoder import Decoder, MicroBatch
@@ -37,11 +38,13 @@ class Trainer:
         """The weights have no values until `load`."""
         job, architecture = device.job, inputs.architecture
         self.inputs, self.job, self.device = inputs, job, device
-        self.float8 = float8.usable_formats(job, device.torch) if job.model.converters else None
         self.mesh = device.mesh(architecture)
         self.model = Decoder(architecture, job.lora, self.mesh.tp)
         compiled = job.compile.components if job.compile.enable else []
         compiler = device.compile if "model" in compiled else None
+        in_float8 = float8.convert(self.model, job, device.torch) if job.model.converters else []
+        self.cast_ahead = in_float8 if self.mesh.shards == 1 else []
+        self.quantize = compiler(quantize) if compiler else quantize
         wrap_blocks(self.model, job.activation_checkpoint, compiler, device.recompute)
         self.engine = device.engine(self.model, self.mesh)
         self.flops = FlopCounter(architecture, self.model.table)
@@ -62,8 +65,7 @@ class Trainer:
         with self.device.watching("loading"):
             self.engine.refresh()
             self.device.flush()
-        if self.float8:
-            float8.convert(self.model, self.job, self.float8, sharded=self.mesh.shards > 1)
+        float8.quantize_weights(self.cast_ahead, self.quantize)
 
     def train_step(self, batch: Batch, step: int, lr: float) -> Reading:
         """Queue a step. Reads as the job's summed loss, trained tokens, tokens, FLOPs and norm."""
@@ -78,6 +80,7 @@ class Trainer:
         # As data: under XLA, a constant would give the first micro-batch a graph of its own.
         loss = self.device.put(np.zeros(1, np.float32))
         for number, (micro_batch, _) in enumerate(self._cut(batch), 1):
+            self.engine.begin_micro_batch(last=number == count)
             part, _ = self.model(micro_batch, self.objective)
             self.engine.backward(part, last=number == count)
             loss += part.detach()
@@ -85,6 +88,7 @@ class Trainer:
         trained, tokens = (batch.labels != IGNORE).sum(), (batch.examples != PADDING).sum()
         counts = self.device.put(np.array([trained, tokens, self.flops(batch)], np.float32))
         totals = self.engine.step(lr, torch.cat([loss, counts]))
+        float8.quantize_weights(self.cast_ahead, self.quantize)
         self.device.flush()
         return self.device.read(totals)
 
