@@ -221,7 +221,10 @@ def find_hardware(job: Job, count: int | None = None, rank: Rank | None = None) 
         bfloat16 = bool(torch.version.hip) or gpu.major >= 8  # Older ones only emulate it.
         return gpu_hardware(gpu.name, gpu.total_memory / 2**30, bfloat16, count, per_node)
     if kind != "cpu" and (instance := find_trainium()):
-        known, share = trainium_hardware(kind, instance.name, count, per_node), instance.share_of_rank
+        known, share = (
+            trainium_hardware(kind, instance.name, count, per_node),
+            instance.share_of_rank,
+        )
         peak = known.peak_flops and known.peak_flops * share
         return replace(known, memory_gib=known.memory_gib * share, peak_flops=peak)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30

@@ -18,6 +18,7 @@ JOBS = {
     "lora": {"lora": LORA},
     "biased": {"model": {"pretrained": "llama-biased"}},
     "scratch": {"model": {"pretrained": "random"}},
+    "tokens": {"lora": {"rank": 3, "token_ids": [3, 50, 100]}},
     "muon": {"optimizer": {"name": "Muon"}},
     "muon-lora": {"optimizer": {"name": "Muon"}, "lora": LORA},
 }
@@ -36,6 +37,7 @@ CASES = [
     ("biased", (1, 2, 2), {}),
     ("biased", (1, 1, 4), FULL),
     ("scratch", (1, 2, 2), {}),
+    ("tokens", (1, 2, 2), {}),
     ("muon", (1, 2, 2), {}),
     ("muon", (1, 1, 4), {}),
     ("muon", (2, 2, 1), {}),

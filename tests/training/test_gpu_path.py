@@ -44,7 +44,7 @@ def test_flex_attention_under_selective_recomputation_takes_the_same_steps(
     compile = {"enable": True, "components": components}
     lines = trained(folder, compile=compile, activation_checkpoint=SELECTIVE, **shared)
     assert curves(lines) == pytest.approx(curves(plain), rel=1e-5)
-    assert counters["stats"]["unique_graphs"] == 3  # A block or flex, and the loss's two passes.
+    assert counters["stats"]["unique_graphs"] == 2  # A block or flex, and the loss.
 
 
 def test_rows_that_one_document_fills_take_plain_causal_attention(folder, rehearse, monkeypatch):

@@ -75,7 +75,7 @@ def test_the_compiled_path_matches_the_eager_one_and_compiles_once(folder):
         folder, "fast", compile={"enable": True}, activation_checkpoint=selective, **shared
     )
     assert curves(fast) == pytest.approx(curves(eager), rel=1e-5)
-    assert counters["stats"]["unique_graphs"] == 3  # A block, and the two passes of the loss.
+    assert counters["stats"]["unique_graphs"] == 2  # A block, and the loss.
 
 
 def test_a_tiny_learning_rate_moves_the_weights_in_bfloat16(folder):

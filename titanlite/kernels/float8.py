@@ -93,7 +93,9 @@ def weight_gradient(grad_t: Scaled, x_t: Scaled, dtype: torch.dtype) -> Tensor:
 def _cast(x: Tensor, largest: Tensor, dtype: torch.dtype) -> Scaled:
     limit = torch.finfo(dtype).max
     scale = (largest.float().clamp(min=1e-12) / limit).log2().ceil().exp2()
-    return Scaled((x.float() / scale).clamp(-limit, limit).to(dtype).contiguous(), scale)
+    # Dividing by a power of two is exact in any type. Given `x.float()`, the compiler would write
+    # a float32 copy of `x`.
+    return Scaled((x / scale.to(x.dtype)).clamp(-limit, limit).to(dtype).contiguous(), scale)
 
 
 def _product(

@@ -125,8 +125,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        if not ctx.added:
-            grads = [None if grad is None else grad.mul_(scale) for grad in grads]
-        elif scale.device.type in ("cpu", "cuda"):
-            torch._assert_async(scale == 1, "The loss was scaled after its gradient was added.")
-        return (None,) * 5 + tuple(grads)
+        if ctx.added:  # A NaN reaches the other gradients, so that the step is skipped.
+            unscaled = (scale == 1) | scale.isnan()
+            torch._assert_async(unscaled, "The loss was scaled after its gradient was added.")
+        return (None,) * 5 + tuple(None if grad is None else grad.mul_(scale) for grad in grads)

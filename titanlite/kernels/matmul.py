@@ -6,10 +6,16 @@ in-place matmul, and selective recomputation can keep or drop an operator's resu
 Trainium's compilers must see ordinary operators.
 """
 
+import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+# oneDNN keeps a kernel for each shape in two caches, and an eager CPU's shapes follow the data.
+# At their default size they grow by hundreds of megabytes. A micro-batch has about 20 shapes.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # torch's own float32 matmul goes to MKL, which leaves AVX-512 unused on AMD processors.
@@ -29,7 +35,9 @@ def sum_of_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor
     return _sum_of_products(lefts, rights)
 
 
-def concatenated_products(lefts: Sequence[Tensor], rights: Sequence[Tensor], scale: float) -> Tensor:
+def concatenated_products(
+    lefts: Sequence[Tensor], rights: Sequence[Tensor], scale: float
+) -> Tensor:
     """`scale * lefts[i] @ rights[i]` for each `i`, side by side. They all have one shape."""
     if lefts[0].is_cuda:
         return torch.ops.titanlite.concatenated_products.default(list(lefts), list(rights), scale)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from titanlite.kernels.lookup import lookup
 from titanlite.models.layers import Matrix, Scope
 from titanlite.parallel.roles import token_update_scale
 
@@ -43,7 +44,7 @@ class Embedding(Table):
     def forward(self, input_ids: Tensor) -> Tensor:
         local = input_ids - self.first_id
         owned = local.clamp(0, len(self.weight) - 1)
-        x = F.embedding(owned, self.weight)
+        x = lookup(self.weight, owned)
         if self.lora_A is not None:
             x = x + F.embedding(owned, self.lora_A.T) * self.scale @ self.lora_B.T
         if self.token_updates is not None:

@@ -28,7 +28,9 @@ def micro_batches(
         # The span is the same in all of the data, so the kernel never changes in mid-run.
         span = batch.span
         attentions = {
-            window: device.attention(positions, window, None if window and span and window < span else span)
+            window: device.attention(
+                positions, window, None if window and span and window < span else span
+            )
             for window in set(windows)
         }
         example_numbers = np.cumsum((np.diff(examples, prepend=PADDING) != 0) | (positions == 0))

@@ -66,7 +66,9 @@ class KernelList(TorchDispatchMode):
         name = kernel.inductor_meta["kernel_name"]
         # A kernel that gathers or scatters touches only one value of a tensor for each of its loads.
         points = prod(value for key, value in named.items() if key.endswith("numel"))
-        most = points * max(1, kernel.inductor_meta.get("num_load", 1)) if "xnumel" in named else inf
+        most = (
+            points * max(1, kernel.inductor_meta.get("num_load", 1)) if "xnumel" in named else inf
+        )
         moved = sum(
             _bytes(value, most) * (1 + key.startswith("in_out")) for key, value in named.items()
         )
