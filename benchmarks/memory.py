@@ -123,7 +123,7 @@ class FusedNorm(torch.autograd.Function):
         return torch.empty_like(x), None, torch.empty_like(weight), None
 
 
-def fused_dropout(x, share, training):
+def fused_dropout(x, share, training=True):
     """A GPU keeps a mask of one byte for each value, and a CPU one in the compute type."""
     return torch.native_dropout(x, share, training)[0] if share else x
 
@@ -152,6 +152,11 @@ def plan_of(case):
     cpu = Hardware("cpu", name, int(count), int(count), 64)
     hardware = cpu if name == "CPU" else named_hardware(devices)
     return make_plan(job, open_model(job.model).architecture, hardware)
+
+
+def estimated_tensors(plan):
+    """The estimate in GiB, without the memory that a GPU's allocator only keeps in its cache."""
+    return plan.memory_gib - plan.memory["cached"]
 
 
 def measure(plan, steps=2):
@@ -212,10 +217,9 @@ def main(words):
         if all(word in case for word in words):
             plan = plan_of(case)
             peak = measure(plan)
-            errors.append(plan.memory_gib / peak - 1)
-            print(
-                f"| {case} | {peak:.2f} | {plan.memory_gib:.2f} | {errors[-1]:+.1%} |", flush=True
-            )
+            estimate = estimated_tensors(plan)
+            errors.append(estimate / peak - 1)
+            print(f"| {case} | {peak:.2f} | {estimate:.2f} | {errors[-1]:+.1%} |", flush=True)
     print(f"\n{len(errors)} cases, from {min(errors):+.1%} to {max(errors):+.1%}")
     return max(map(abs, errors)) > 0.1
 

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.memory import measure, plan_of
+from benchmarks.memory import estimated_tensors, measure, plan_of
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from benchmarks.memory import measure, plan_of
 )
 def test_the_estimate_is_within_a_tenth_of_the_tracked_peak(case):
     plan = plan_of(case)
-    assert plan.memory_gib == pytest.approx(measure(plan), rel=0.1)
+    assert estimated_tensors(plan) == pytest.approx(measure(plan), rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def run_out(monkeypatch):
         train_step = Trainer.train_step
 
         def failing_step(trainer, batch, step, lr):
+            assert all(weight() is None for job, weight in trainers if job is not trainer.job)
             trainers.append((trainer.job, weakref.ref(trainer.model.model.norm.weight)))
             result = train_step(trainer, batch, step, lr)
             if condition(trainer.job, step):

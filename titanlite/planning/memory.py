@@ -1,7 +1,8 @@
-"""One rank's memory at the peak of a step, by part. `benchmarks/memory.py` checks it.
+"""Estimates one rank's peak memory. `benchmarks/memory.py` and `tests/null_gpu` check it.
 
-The peak is at one of a few moments: in the loss, in the backward pass of the last or the first
-block, or where the embedding is gathered or gets its gradient.
+The weights and the optimizer's state are always there. The rest peaks in one of a few phases of a
+step: the loss, the backward pass of the last or the first block, the embedding's backward pass,
+FSDP2's collectives for the embedding and the head, or the update. The largest phase counts.
 """
 
 import math
@@ -11,28 +12,34 @@ from titanlite.config.schema import PROJECTIONS
 from titanlite.planning.workload import Strategy, Workload
 
 GIB = 2**30
-# The logits that exist at once. A GPU wants few, large matmuls; a CPU, memory that it can reuse.
+# How many logits exist at once. A GPU is fastest with few large matmuls, and a CPU with buffers
+# that are small enough to reuse.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**29, "neuron": 2**26, "xla": 2**26}
-# For each key and head: a band of 512 queries' float32 scores, their softmax and its gradient.
+# Masked attention takes 512 queries at a time. For each key and head it holds their float32
+# scores, the softmax and its gradient.
 MASKED_SCORE_BYTES = 512 * 3 * 4
+# FSDP2 sends the float32 gradient of the embedding and the head from one buffer, which seldom fits
+# in a gap of the allocator's. On the null GPU it added 0.7 to 0.9 GiB to what was reserved.
+ROOT_GAP_BYTES = 0.7 * GIB
+MUON_BYTES = 14  # Muon's working copies, for each value of the largest matrix.
 
 
-class Moment(NamedTuple):
-    """The bytes that come and go within a step."""
+class Phase(NamedTuple):
+    """The bytes that one phase of a step needs, beyond the weights and the optimizer's state."""
 
     gradients: float
     activations: float
     working: float
     gathered: float
-    """FSDP2's whole weights and gradients."""
+    """The unsharded weights and gradients that FSDP2 holds."""
 
 
 class BlockBytes(NamedTuple):
-    """Of one block, for each token."""
+    """One block's activations, in bytes for each token."""
 
     input: float
     kept: float
-    """For the backward pass, with no recomputation."""
+    """Kept for the backward pass when nothing is recomputed."""
     matmuls: float
     """Kept under `selective_ac_option = "op"`."""
     backward: float
@@ -40,65 +47,82 @@ class BlockBytes(NamedTuple):
 
 
 def loss_chunk(kind: str, tensor_degree: int, vocab_size: int) -> int:
-    """The tokens whose logits exist at once."""
+    """How many tokens go through the head at a time."""
     return 2 ** int(math.log2(max(CHUNK_LOGITS[kind] * tensor_degree // vocab_size, 128)))
 
 
 def estimate_memory(work: Workload, strategy: Strategy) -> dict[str, float]:
-    """GiB by part."""
+    """GiB by what they hold. Their sum is what the allocator must reserve."""
     size, shard = work.value_bytes, strategy.layout.shard
-    whole, block, _ = work.sizes(strategy.layout.tensor)
+    whole, block, root = work.sizes(strategy.layout.tensor)
     fsdp = shard > 1 and work.hardware.kind != "xla"
     if fsdp:
         weights = (4 * whole.trained + size * whole.frozen) / shard
     else:  # In float32 and unsharded, a weight is its own master.
         weights = size * whole.all + 4 * whole.trained / shard * (size < 4 or shard > 1)
+    if work.float8 and not fsdp:
+        # A block's weights are held in two float8 layouts, which replace a frozen original.
+        weights += 2 * (whole.all - root.all) - size * (whole.frozen - root.frozen)
     state = 8 * whole.trained
-    if work.job.optimizer.name == "Muon":  # One moment in place of two.
+    if work.job.optimizer.name == "Muon":  # It has one moment where AdamW has two.
         state -= 4 * work.model.num_hidden_layers * block.trained
-    peak = max(_moments(work, strategy, fsdp), key=sum)
-    parts = {"weights": weights, "optimizer": state / shard, **peak._asdict()}
+    phases = _phases(work, strategy, fsdp)
+    peak = max(phases, key=sum)
+    parts = {"weights": weights, "optimizer": state / shard, **peak._asdict(), "cached": 0.0}
+    if fsdp and work.hardware.kind == "cuda":
+        # Gradients are reduce-scattered on a stream of their own, so nothing else can reuse their
+        # memory. From the second micro-batch, that stream also holds the root's new gradient.
+        on_that_stream = 4 * (whole.trained + root.trained * (strategy.micro_batches > 1)) / shard
+        reserved = on_that_stream + max(sum(phase) - phase.gradients for phase in phases)
+        parts["cached"] = reserved - sum(peak) + min(4 * root.trained, ROOT_GAP_BYTES)
     return {name: amount / GIB for name, amount in parts.items()}
 
 
-def _moments(work: Workload, strategy: Strategy, fsdp: bool) -> list[Moment]:
+def _phases(work: Workload, strategy: Strategy, fsdp: bool) -> list[Phase]:
     job, model, size = work.job, work.model, work.value_bytes
     _, shard, tensor = strategy.layout
     whole, block, root = work.sizes(tensor)
     tokens, layers = strategy.micro_batch_size * job.training.seq_len, model.num_hidden_layers
 
     gradients = 4 * whole.trained / (shard if fsdp else 1)
-    # FSDP2 makes its gradients anew in each step's first backward pass.
+    # FSDP2 allocates its gradients again in each step's first backward pass.
     early_gradients = 0 if fsdp and strategy.micro_batches == 1 else gradients
-    table = size * model.hidden_size * math.ceil(model.vocab_size / tensor) * (not job.lora.enabled)
+    # Without FSDP2, the kernels of a GPU and a CPU add a matrix's gradient straight to its sum.
+    # Otherwise it first exists in the compute type.
+    temporary = size * (fsdp or work.hardware.kind not in ("cuda", "cpu"))
+    table_values = model.hidden_size * math.ceil(model.vocab_size / tensor) * (not job.lora.enabled)
+    table = temporary * table_values
     # The head's gradient waits for the embedding's if they are one weight, or one FSDP2 unit.
     head = table * (fsdp or model.tie_word_embeddings)
+    # A CPU's matmul cannot add to a sum in place.
+    head_in_loss = size * table_values if work.hardware.kind == "cpu" else table
 
     each = _block_bytes(work, tensor)
     kept = each.matmuls if strategy.keeps_only_matmuls else each.kept
-    activations = tokens * (
-        strategy.recomputed * each.input + (layers - strategy.recomputed) * kept
-    )
-    backward = tokens * (each.kept + each.backward) + head + size * block.trained / 3
+    recomputed = strategy.recomputed
+    activations = tokens * (recomputed * each.input + (layers - recomputed) * kept)
+    backward = tokens * (each.kept + each.backward) + head + temporary * block.trained / 3
     last = layers - 1
-    redone = strategy.recomputed > last or last in job.activation_checkpoint.recomputed_blocks(
-        layers
-    )
+    redone = recomputed > last or last in job.activation_checkpoint.recomputed_blocks(layers)
     last_backward = backward - tokens * (each.input if redone else kept)
 
     gathered = sending = at_root = 0
     if fsdp:
-        # One block computes while the next arrives, and the gradient of the one before leaves.
+        # While one block computes, the next is gathered and the last one's gradient is sent.
         never = job.parallelism.fsdp_reshard_after_forward == "never"
         gathered = size * (whole.all + block.all if never else root.all + 2 * block.all)
         sending = gathered + 4 * block.trained
-        at_root = max(2 * size * (root.all + block.all), (size + 4) * root.trained)
+        at_root = max(2 * size * root.all, (size + 4) * root.trained)
+    update = 0
+    if job.optimizer.name == "Muon" and not job.lora.enabled:
+        update = MUON_BYTES * model.hidden_size * model.intermediate_size
     return [
-        Moment(early_gradients, activations, table + _loss_bytes(work, strategy), gathered),
-        Moment(early_gradients, activations, last_backward, sending),
-        Moment(gradients, 0, backward, sending),
-        Moment(gradients, 0, head + table * (1 + model.tie_word_embeddings), sending),
-        Moment(gradients, 0, 0, at_root),
+        Phase(early_gradients, activations, head_in_loss + _loss_bytes(work, strategy), gathered),
+        Phase(early_gradients, activations, last_backward, sending),
+        Phase(gradients, 0, backward, sending),  # The first block's backward pass.
+        Phase(gradients, 0, head + table * (1 + model.tie_word_embeddings), sending),
+        Phase(gradients, 0, 0, at_root),
+        Phase(gradients, 0, update, 0),
     ]
 
 
@@ -142,7 +166,7 @@ def _loss_bytes(work: Workload, strategy: Strategy) -> float:
     model, size, tensor = work.model, work.value_bytes, strategy.layout.tensor
     tokens = strategy.micro_batch_size * work.job.training.seq_len
     chunk = min(tokens, loss_chunk(work.hardware.kind, tensor, model.vocab_size))
-    logit = 2 * size if work.compiles("loss") else size + 4 * (1 + (size < 4))
+    logit = size if work.compiles("loss") else size + 4 * (1 + (size < 4))
     logits = chunk * model.vocab_size / tensor * logit
     # The last norm's input, the scored tokens, and their gradient in chunks and then joined.
     hidden = tokens * size * model.hidden_size

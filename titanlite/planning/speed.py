@@ -8,6 +8,10 @@ UPDATE_BYTES = 40
 ELEMENTWISE_ACCESSES = 2.5
 # Work that runs behind computation still slows it down, by this share of its own time.
 UNHIDDEN_SHARE = 0.25
+# Below this bandwidth, GPUs mostly send through the host's memory, and that overlaps less well.
+SLOW_LINK, SLOW_LINK_UNHIDDEN_SHARE = 20e9, 0.5
+# TP's many small collectives, each of which waits for the slowest rank, get this share of a link.
+TP_LINK_SHARE = 0.6
 
 
 def step_seconds(work: Workload, strategy: Strategy) -> float:
@@ -22,22 +26,25 @@ def step_seconds(work: Workload, strategy: Strategy) -> float:
         rate = rates.link if span <= hardware.per_node else rates.network
         return amount * (ranks - 1) / ranks / rate
 
-    def overlapped(seconds: float) -> float:
+    def overlapped(seconds: float, unhidden: float = UNHIDDEN_SHARE) -> float:
         """What is added by work that runs at the same time as one micro-batch's computation."""
-        return max(seconds - compute, UNHIDDEN_SHARE * seconds)
+        return max(seconds - compute, unhidden * seconds)
 
+    slow_link = hardware.kind == "cuda" and rates.link < SLOW_LINK
+    unhidden = SLOW_LINK_UNHIDDEN_SHARE if slow_link else UNHIDDEN_SHARE
     launches = layers * rates.block_launch * (1 + 2 * (shard > 1) + (tensor > 1))
     micro_batch = compute + overlapped(launches)
     passes = 2 + strategy.recomputed / layers
-    micro_batch += sending(4 * layers * passes * tokens * model.hidden_size * size, tensor, tensor)
+    tp_bytes = 4 * layers * passes * tokens * model.hidden_size * size
+    micro_batch += sending(tp_bytes, tensor, tensor) / TP_LINK_SHARE
     step = sending(2 * 4 * whole.trained / shard, replicate, hardware.count)
     if shard == 1:  # Otherwise FSDP2's collectives are the ones that overlap with computation.
-        step = overlapped(step)
+        step = overlapped(step, unhidden)
     if hardware.kind == "xla":  # ZeRO-1 sends once a step.
         step += sending((4 + size) * whole.trained, shard, shard * tensor)
     elif shard > 1:  # FSDP2 gathers the weights twice, and reduce-scatters float32 gradients.
         fsdp_bytes = 2 * size * whole.all + 4 * whole.trained
-        micro_batch += overlapped(sending(fsdp_bytes, shard, shard * tensor))
+        micro_batch += overlapped(sending(fsdp_bytes, shard, shard * tensor), unhidden)
         micro_batch += 2 * fsdp_bytes / rates.memory  # It copies them out of or into a buffer.
     update = UPDATE_BYTES * whole.trained / shard / rates.memory
     return strategy.micro_batches * micro_batch + step + update

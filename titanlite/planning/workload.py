@@ -63,6 +63,10 @@ class Workload:
         """The size of one value in the compute type."""
         return 2 if self.job.training.mixed_precision_param == "bfloat16" else 4
 
+    @property
+    def float8(self) -> bool:
+        return bool(self.job.model.converters)
+
     @cached_property
     def rates(self) -> Rates:
         return sustained_rates(self.hardware, self.job.training.mixed_precision_param or "float32")
