@@ -67,3 +67,20 @@ def test_an_upgrade_does_not_excuse_the_users_own_change_of_data(read_otherwise,
 def test_a_run_whose_rows_read_the_same_gets_no_notice(capsys):
     assert command("train") == 0
     assert "CHANGELOG" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "notices"), [({"text": "a b"}, 0), ({"prompt": "a ", "completion": "b"}, 1)]
+)
+def test_a_version_1_stream_of_conversations_says_that_it_may_read_differently(
+    row, notices, capsys
+):
+    shutil.rmtree("run")
+    Path("rows.jsonl").write_text((json.dumps(row) + "\n") * 50)
+    run("--data.streaming", "--training.steps=1")
+    saved = Saved.at("run/checkpoint/step-1")
+    del saved.progress["data_files"]  # Release 0.1.0 did not store it.
+    saved.write_manifest(saved.path)
+    capsys.readouterr()
+    assert command("train", "--data.streaming", "--training.steps=2") == 0
+    assert capsys.readouterr().err.count("may read its stream") == notices

@@ -403,3 +403,33 @@ def test_the_estimate_comes_close_from_a_sample(tmp_path, monkeypatch):
     estimate = estimate_rows(job_for(path, 512), tokenizer, tokenizer.vocab_size)
     assert estimate == pytest.approx(corpus_for(path, 512).rows_per_epoch, rel=0.05)
     assert estimate_rows(job_for("c4"), tokenizer, tokenizer.vocab_size) is None
+
+
+@pytest.mark.parametrize("data", [{}, STREAMED])
+def test_a_held_out_conversation_is_not_trained_as_the_start_of_a_longer_one(tmp_path, data):
+    def conversation(n, turns):
+        words = [("user", "q"), ("assistant", "first"), ("user", "more"), ("assistant", "second")]
+        return {"messages": [{"role": r, "content": f"{w}{n}."} for r, w in words[:turns]]}
+
+    def answers(batches):
+        labels = [i for batch in batches for i in batch.labels.flatten().tolist() if i >= 0]
+        return re.findall(r"(?:first|second)\d+", load_tokenizer("bytes").decode(labels))
+
+    template = tmp_path / "chat.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}|{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    rows = [conversation(n, turns) for n in range(60) for turns in (2, 4)]
+    corpus = corpus_for(
+        write_rows(tmp_path / "a.jsonl", rows),
+        seq_len=128,
+        data=data | {"chat_template": str(template)},
+        validation={"holdout": 0.3},
+    )
+    scored = set(answers(corpus.validation_batches(4, 0, 1)))
+    trained = set(answers(take(corpus, 60, 4)))
+    short = {a for a in scored if "first" in a and a.replace("first", "second") not in scored}
+    assert scored
+    assert not (short if data else scored) & trained
+    assert len(scored | trained) == 120

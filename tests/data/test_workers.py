@@ -9,7 +9,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.data.numbered import corpus_for, documents, exchanges, global_batches, write_rows
 from titanlite.data import tokens
-from titanlite.data.workers import MAX_PENDING_CHARACTERS, worked
+from titanlite.data.workers import MAX_PENDING_CHARACTERS, map_in_order
 from titanlite.errors import JobError, RunError
 
 
@@ -37,21 +37,21 @@ def test_a_process_names_the_first_bad_row(tmp_path, monkeypatch):
 
 def test_huge_items_are_not_read_ahead():
     sizes = iter([MAX_PENDING_CHARACTERS + 1, 1, 2])
-    assert next(worked(abs, sizes, abs, processes=0)) == MAX_PENDING_CHARACTERS + 1
+    assert next(map_in_order(abs, sizes, abs, processes=0)) == MAX_PENDING_CHARACTERS + 1
     assert list(sizes) == [1, 2]
 
 
 def test_a_process_that_dies_is_reported():
     with pytest.raises(RunError, match="killed"):
-        list(worked(os._exit, iter([1]), abs, processes=1))
+        list(map_in_order(os._exit, iter([1]), abs, processes=1))
 
 
 def test_no_process_outlives_a_parent_that_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = """
 import itertools, os
-from titanlite.data.workers import worked
-for _ in worked(abs, itertools.count(), abs, processes=1):
+from titanlite.data.workers import map_in_order
+for _ in map_in_order(abs, itertools.count(), abs, processes=1):
     os.kill(os.getpid(), 9)
 """
     # The output ends only when every process that inherited it has.

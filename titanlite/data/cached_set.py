@@ -83,6 +83,7 @@ class CachedSet:
                 "from the data, or name a validation.dataset."
             )
         self.fingerprint: str = facts["fingerprint"]
+        self.tokens_entry: str = facts["entry"]
         self.used_ids = UsedIds(**{kind: set(ids) for kind, ids in facts["used_ids"].items()})
         self.tally = RowTally(**facts["tally"])
         longest, where = facts["longest"]
@@ -94,8 +95,8 @@ class CachedSet:
                 f"conversation is never split over sequences. The longest is {where}. Set "
                 f"training.seq_len = {longest} to hold them all, or data.truncate = true."
             )
-        key = [facts["entry"], seq_len, seed, source.format.shuffle, WINDOW_PIECES]
-        if self.duplicates:
+        key = [self.tokens_entry, seq_len, seed, source.format.shuffle, WINDOW_PIECES]
+        if len(excluded):
             key.append(hashlib.sha256(self.tokens.index.tobytes()).hexdigest())
         folder = built(entry("packing", key), self.write_packing)
         packing = read_json(folder / "packing.json")
@@ -191,6 +192,15 @@ class CachedSet:
     def first_hashes(self, sequences: int) -> np.ndarray:
         """The hashes of at least the examples in the first `sequences` sequences of a pass."""
         return self.tokens.index["hash"]
+
+    def trained_hashes(self) -> np.ndarray:
+        """The hash of each example, and of each conversation up to each of its answers."""
+
+        def write(folder: Path) -> None:
+            starts = np.fromiter((own for _, _, own in self.tokens.answer_ends()), "<u8")
+            np.union1d(starts, self.tokens.index["hash"]).tofile(folder / "hashes")
+
+        return read_array(built(entry("holdout", [self.tokens_entry]), write) / "hashes", "<u8")
 
     def summary(self) -> str:
         counts = self.counts

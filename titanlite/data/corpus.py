@@ -70,15 +70,18 @@ class Corpus:
 
     def compare(
         self, fingerprint: str, files_fingerprint: str | None, saved_at: float
-    ) -> Literal["same", "read differently", "other"]:
+    ) -> Literal["same", "unknown", "read differently", "other"]:
         """Compare the data with the fingerprints in a checkpoint that was written at `saved_at`.
 
         "read differently" means that an earlier release made other tokens from the same files.
-        The caller must check that the job's settings are the same too.
+        The caller must check that the job's settings are the same too. "unknown" means that it
+        may have: a stream's fingerprint covers its files and settings, but not its tokens.
         """
         if files_fingerprint is None:  # The first release stored none, so go by the files' times.
             if fingerprint == self.fingerprint:
-                return "same"
+                streams = (part for part in self.training if isinstance(part, StreamedSet))
+                # That release read documents as this one does, but not all conversations.
+                return "unknown" if any(s.used_ids.conversations for s in streams) else "same"
             edited = any(part.source.modified_after(saved_at) for part in self.training)
             return "other" if edited else "read differently"
         version, files = files_fingerprint.split(":")
@@ -290,9 +293,10 @@ def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpu
     sources = training_sources(job)
     held_out = validation_sources(job, sources)
     if held_out and job.validation.holdout:
-        # Different rows can give the same example. If one of them is trained, it is not scored.
+        # Different rows can give the same example, or one can be the start of another. A held-out
+        # answer that is trained after the same tokens is not scored.
         training = [opened(source, job.debug.seed) for source in sources]
-        cached = [part.tokens.index["hash"] for part in training if isinstance(part, CachedSet)]
+        cached = [part.trained_hashes() for part in training if isinstance(part, CachedSet)]
         trained = np.concatenate([NO_HASHES, *cached])
         trained.sort()
         validation = [opened(source, 0, trained) for source in held_out]

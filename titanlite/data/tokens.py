@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from titanlite.data.examples.encoder import Encoder, Example
 from titanlite.data.examples.tally import RowTally
 from titanlite.data.reading.rows import START, Cursor, Row
 from titanlite.data.reading.sources import Source
-from titanlite.data.workers import process_count, worked
+from titanlite.data.workers import map_in_order, process_count
 from titanlite.errors import RunError
 from titanlite.files import read_json
 from titanlite.watch.console import progress
@@ -26,6 +26,7 @@ from titanlite.watch.console import progress
 CHUNK_ROWS, CHUNK_CHARACTERS = 4096, 2**19
 MAPPED_BYTES = 2**22  # Smaller files are read, because each mapping holds a file descriptor.
 NO_HASHES = np.zeros(0, "<u8")
+id_hasher = partial(hashlib.blake2b, digest_size=8)
 
 ENTRY = np.dtype(
     [
@@ -34,9 +35,11 @@ ENTRY = np.dtype(
         ("length", "<i4"),
         ("trained", "<i4"),
         ("splittable", "?"),
-        ("hash", "<u8"),  # Of the token ids, to find copies on both sides of a holdout.
+        ("hash", "<u8"),  # Of the ids up to the last trained one, to find leaks in a holdout.
     ]
 )
+# The index of a conversation, and the length and hash that it would have if it ended at an answer.
+ANSWER_END = np.dtype([("example", "<i8"), ("length", "<i4"), ("hash", "<u8")])
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,38 @@ class Tokens:
         return np.flatnonzero(~self.index["splittable"] & (self.index["length"] > seq_len))
 
     def without(self, hashes: np.ndarray) -> "Tokens":
-        """The same tokens, without the examples whose hash is in the sorted array `hashes`."""
+        """The same tokens, without the examples whose hash is in the sorted array `hashes`.
+
+        Where such an example is the start of a longer conversation, that start loses its labels.
+        """
         if not len(hashes):
             return self
-        own = self.index["hash"]
-        nearest = hashes.take(np.searchsorted(hashes, own), mode="clip")
-        return Tokens(self.values, self.index[nearest != own])
+        kept = Tokens(self.values, self.index[~is_among(self.index["hash"], hashes)])
+        answers = np.fromiter(kept.answer_ends(), ANSWER_END)
+        answers = answers[is_among(answers["hash"], hashes)]
+        if not len(answers):
+            return kept
+        values = np.array(self.values)
+        for example, end, _ in answers.tolist():
+            labels = values[kept.index["labels"][example] :][1:end]
+            kept.index["trained"][example] -= np.count_nonzero(labels != IGNORE)
+            labels[:] = IGNORE
+        return Tokens(values, kept.index)
+
+    def answer_ends(self) -> Iterator[tuple[int, int, int]]:
+        """Yield an `ANSWER_END` for each answer that untrained tokens follow."""
+        for example in np.flatnonzero(~self.index["splittable"]):
+            ids, labels, length, *_ = self.index[example].item()
+            trained = self.values[labels + 1 : labels + length] != IGNORE
+            ends = (np.flatnonzero(trained[:-1] & ~trained[1:]) + 2).tolist()
+            hasher = id_hasher()
+            for start, end in itertools.pairwise([0, *ends]):
+                hasher.update(self.values[ids + start : ids + end].data)
+                yield int(example), end, int.from_bytes(hasher.digest(), "little")
+
+
+def is_among(own: np.ndarray, sorted_hashes: np.ndarray) -> np.ndarray:
+    return sorted_hashes.take(np.searchsorted(sorted_hashes, own), mode="clip") == own
 
 
 @dataclass
@@ -100,9 +129,12 @@ def flatten(examples: Sequence[Example]) -> Tokens:
     index["ids"], index["labels"], index["length"] = starts, starts + own_labels * len(ids), lengths
     index["trained"][lengths > 0] = np.add.reduceat(labels != IGNORE, firsts, dtype="<i4") - 1
     index["splittable"] = [example.splittable for example in examples]
+    ends, has_trained = starts + lengths, index["trained"] > 0
+    labelled = np.flatnonzero(labels != IGNORE)
+    ends[has_trained] = labelled[np.searchsorted(labelled, ends[has_trained]) - 1] + 1
     hashes = (
-        hashlib.blake2b(ids[start : start + length].data, digest_size=8).digest()
-        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+        id_hasher(ids[start:end].data).digest()
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
     )
     index["hash"] = np.frombuffer(b"".join(hashes), "<u8")
     return Tokens(np.concatenate([ids, labels]) if own_labels else ids, index)
@@ -163,7 +195,8 @@ def encoded_chunks(source: Source, encoder: Encoder) -> Generator[EncodedChunk, 
     rest, encode = chunks(source, CHUNK_CHARACTERS), partial(encode_chunk, encoder)
     # The first chunk is encoded in this process, because a worker's warnings are not shown.
     yield from map(encode, itertools.islice(rest, 1))
-    yield from worked(encode, rest, lambda chunk: chunk.characters, process_count(source.size))
+    processes = process_count(source.size)
+    yield from map_in_order(encode, rest, lambda chunk: chunk.characters, processes)
 
 
 def check_room(name: str, needed: float) -> None:

@@ -44,7 +44,7 @@ def process_count(size: int) -> int:
     return min(cores, MAX_PROCESSES) if cores > 2 and size >= MIN_BYTES_FOR_PROCESSES else 0
 
 
-def worked(
+def map_in_order(
     work: Callable[[T], R], items: Iterator[T], size: Callable[[T], int], processes: int
 ) -> Iterator[R]:
     """`work(item)` for each item, in order, with only a few items read ahead."""
