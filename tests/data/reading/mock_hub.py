@@ -14,7 +14,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, repos):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = repos  # name -> path -> bytes
-        self.faults = []  # What the next requests for a range get: a status, or "drop".
+        self.faults = []  # What the next requests for a range get: a status, "drop" or "whole".
         self.requests = 0
         self.is_down = lambda path: False  # Whether a request of any kind gets a 503.
         self.ranges = []  # The path and first byte of each such request.
@@ -97,4 +97,6 @@ class Handler(BaseHTTPRequestHandler):
         fault = self.server.faults.pop(0) if self.server.faults else None
         if isinstance(fault, int):
             return self.reply(fault)
+        if fault == "whole":
+            return self.reply(200, data)
         return self.reply(206, data[start : last + 1], drop=fault == "drop")

@@ -245,6 +245,16 @@ def test_drops_and_rate_limits_change_no_batch_and_show_no_token(hub, caplog, da
     assert "hf_secret" not in caplog.text
 
 
+@pytest.mark.parametrize(("dataset", "data"), [("c4", {}), ("org/web", WEB)])
+def test_a_mirror_that_ignores_ranges_changes_no_batch(hub, dataset, data):
+    corpus = corpus_for(dataset, data=data)
+    expected = global_batches(corpus, 40, 8)
+    hub.ranges.clear()
+    hub.faults = ["whole"] * 1000
+    assert global_batches(corpus, 40, 8) == expected
+    assert any(start for _, start in hub.ranges)
+
+
 def test_a_lasting_fault_is_reported_before_the_other_ranks_give_up(hub, monkeypatch):
     corpus = corpus_for("c4", comm={"init_timeout_seconds": 600})
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)

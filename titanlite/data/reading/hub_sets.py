@@ -54,8 +54,17 @@ class HubFile(DataFile):
         remote = f"datasets/{self.repo}@{self.commit}/{self.path}"
         file = self.with_retries(HfFileSystem().open, remote, block_size=BLOCK, size=self.size)
         # The client gives up on a range within a minute. A long run should outlast an outage.
-        file.cache.fetcher = partial(self.with_retries, file.cache.fetcher)
+        file.cache.fetcher = partial(self.with_retries, self.exact_range, file.cache.fetcher)
         return file
+
+    def exact_range(self, fetch: Callable[[int, int], bytes], start: int, end: int) -> bytes:
+        """The client trusts any reply, but a mirror may ignore the range and send everything."""
+        data = fetch(start, end)
+        if len(data) == self.size:
+            return data[start:end]
+        if len(data) != min(end, self.size) - start:
+            raise ConnectionError("the reply has another length than the range")
+        return data
 
     def with_retries(self, request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
