@@ -30,7 +30,7 @@ from titanlite.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = {
-    "titanlite": ["titanlite", "torch", "torchao"],
+    "titanlite": ["titanlite", "torch"],
     "trl": ["trl", "transformers", "peft", "torch"],
     "unsloth": ["unsloth", "unsloth_zoo", "trl", "transformers", "peft", "torch"],
     "torchtitan": ["torchtitan", "torchao", "torch"],

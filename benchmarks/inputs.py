@@ -22,11 +22,12 @@ def write_rows(path: Path, rows: Iterable[dict]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
-def random_tokens(path: Path, count: int, length: int, vocab_size: int) -> None:
+def random_tokens(path: Path, lengths: list[int], vocab_size: int) -> None:
     """Zipf's law gives the model something to learn, so that a broken step shows in the loss."""
-    ranks = np.random.default_rng(0).zipf(1.1, (count, length))
+    ranks = np.random.default_rng(0).zipf(1.1, sum(lengths))
     ids = FIRST_PLAIN_TOKEN + ranks % (vocab_size - FIRST_PLAIN_TOKEN)
-    write_rows(path, ({"input_ids": row} for row in ids.tolist()))
+    examples = np.split(ids, np.cumsum(lengths)[:-1])
+    write_rows(path, ({"input_ids": example.tolist()} for example in examples))
 
 
 def conversations(folder: Path, dolly: str, longest: int, trained: int, held_out: int = 0) -> None:

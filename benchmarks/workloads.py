@@ -103,7 +103,9 @@ def _lora_job(args: Namespace, seq_len: int = 8192) -> dict:
 
 def _lora_inputs(args: Namespace, folder: Path) -> None:
     length, vocabulary = (16, 512) if args.small else (512, MISTRAL["vocab_size"])
-    inputs.random_tokens(folder / "data.jsonl", 32 * _steps(args), length, vocabulary)
+    count, mixed = 32 * _steps(args), [length * eighths // 8 for eighths in (2, 5, 11, 14)]
+    inputs.random_tokens(folder / "data.jsonl", [length] * count, vocabulary)
+    inputs.random_tokens(folder / "mixed.jsonl", mixed * (count // len(mixed)), vocabulary)
     for name, config in CONFIGS.items():
         (folder / name).write_text(json.dumps(_sized(args, config)))
 
@@ -164,6 +166,7 @@ def shapes(args: Namespace) -> Workload:
     extras = {"lora.dropout": 0.05, "lora.targets": [*PROJECTIONS, "embed_tokens"]}
     runs = [
         Run("as A", job),
+        Run("examples of mixed lengths", job | {"training.dataset": "mixed.jsonl"}),
         Run("Qwen3-0.6B", job | {"model.flavor": "qwen3-0.6b.json"}),
         Run("sequences of 2,048", job | _lora_job(args, 2048)),
         Run("sequences of 32,768", job | _lora_job(args, 32768)),
@@ -200,7 +203,7 @@ def pretraining(args: Namespace) -> Workload:
     ]
 
     def prepare(folder: Path) -> None:
-        inputs.random_tokens(folder / "data.jsonl", 4 * steps, seq_len, model["vocab_size"])
+        inputs.random_tokens(folder / "data.jsonl", [seq_len] * 4 * steps, model["vocab_size"])
 
     title = "B: pretraining Llama 3 8B cut to 8 layers, bfloat16, steps of 4 sequences of 8,192"
     return Workload(title, "tokens_per_second", runs, prepare)

@@ -7,7 +7,6 @@ two features at once.
 import os
 import shutil
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +91,6 @@ def cases_for(device: str, ranks: int, has_bfloat16: bool, has_float8: bool) -> 
     usual = "bfloat16" if gpu and has_bfloat16 else "float32"
     no_bfloat16 = "" if has_bfloat16 else "this device has no bfloat16"
     no_float8 = no_bfloat16 or ("" if has_float8 else "this device has no float8")
-    no_torchao = "" if find_spec("torchao") else "torchao is not installed"
     no_compiler = "" if gpu or shutil.which(os.environ.get("CXX", "g++")) else "g++ is missing"
     no_peers = "" if ranks > 1 else "there is one device"
     packed = "flex attention" if gpu else "packed examples"
@@ -117,7 +115,7 @@ def cases_for(device: str, ranks: int, has_bfloat16: bool, has_float8: bool) -> 
             recomputation="selective",
             skipped=no_float8,
         ),
-        case("full training", precision="float8", skipped=no_float8 or no_torchao),
+        case("full training", precision="float8", skipped=no_float8),
         case("Muon", Work(optimizer="Muon"), **plain if gpu else half),
         case("replicas", replicas=ranks, skipped=no_peers, **plain),
         case("FSDP2", shards=ranks, skipped=no_peers),
