@@ -1,5 +1,7 @@
+import io
 import logging
 import re
+import sys
 
 import pytest
 
@@ -114,3 +116,11 @@ def test_a_terminal_escape_in_a_name_is_spelled_out(capsys):
     guarded(refuse)
     spelled = r"é\x1b]0;title\x07\r\x9b\udce9.jsonl"
     assert capsys.readouterr().err == f"Data  {spelled}\nerror: {spelled}\n"
+
+
+def test_text_that_the_locale_cannot_write_is_escaped(monkeypatch):
+    written = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written, "ascii"))
+    set_up_logging()
+    print("café", end="", flush=True)
+    assert written.getvalue() == rb"caf\xe9"

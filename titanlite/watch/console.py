@@ -1,7 +1,9 @@
 """Standard error: messages, and progress as a bar on a terminal or as plain lines in a log."""
 
+import io
 import logging
 import os
+import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -45,6 +47,8 @@ class ConsoleHandler(logging.Handler):
 
 def set_up_logging(rank: int = 0, shown: bool = True, color: bool = True) -> None:
     """Print the package's messages. A rank that is not `shown` prints only its errors."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Like standard error, it must work in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = ConsoleHandler()
     handler.setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else None))
     for name in ("titanlite", "__main__"):  # A module run with -m has the second name.
