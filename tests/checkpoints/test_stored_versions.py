@@ -83,4 +83,4 @@ def test_a_version_1_stream_of_conversations_says_that_it_may_read_differently(
     saved.write_manifest(saved.path)
     capsys.readouterr()
     assert command("train", "--data.streaming", "--training.steps=2") == 0
-    assert capsys.readouterr().err.count("may read its stream") == notices
+    assert capsys.readouterr().err.count("may now give other tokens") == notices

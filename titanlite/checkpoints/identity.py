@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,6 @@ from titanlite.config.checks import input_paths
 from titanlite.config.schema import Job
 from titanlite.models.architecture import Architecture
 
-log = logging.getLogger(__name__)
-
 READING_VERSION = 2
 """Raise this in a release that reads the same tokenizer files differently.
 
@@ -24,7 +21,7 @@ although its tokenizer's fingerprint has changed.
 COPY_SECONDS = 0.25  # A run and its data that were copied together differ in time by a little.
 
 CompareData = Callable[[str, str | None, float], str]
-"""`Corpus.compare`, which answers "same", "unknown", "read differently" or "other"."""
+"""`Corpus.compare`, which answers "same", "read differently" or "other"."""
 
 # For each fingerprint: what it means when it changes, and the keys that can be the cause.
 _TOKENIZER_KEYS = ("model.hf_assets_path", "model.add_tokens")
@@ -108,8 +105,7 @@ def differences(
     """One indented line for each key of `identity` that had another value in the checkpoint."""
     old = saved.progress["identity"]
     changed = {key for key, value in identity.items() if value != old.get(key, value)}
-    data = _compared_data(saved, compare_data) if compare_data else "same"
-    if data == "other":
+    if compare_data and _compared_data(saved, compare_data) == "other":
         changed.add("data")
     if "training.steps" in changed:  # A run may be extended, and its schedule follows.
         changed -= {"training.steps", "lr_scheduler.warmup_steps", "lr_scheduler.total_steps"}
@@ -127,12 +123,6 @@ def differences(
                 "  a file is newer than the checkpoint. If it was only copied, and not edited, "
                 f"run: touch {saved.path / catalog.MANIFEST}"
             )
-    if data == "unknown" and not lines:
-        log.warning(
-            "An earlier release saved this run, and this one may read its stream of conversations "
-            "differently (see CHANGELOG.md). The run keeps its weights, optimizer state, step and "
-            "place in the stream. `titanlite preview` shows what is trained from now on."
-        )
     return "".join(f"  {line}\n" for line in lines)
 
 

@@ -70,18 +70,15 @@ class Corpus:
 
     def compare(
         self, fingerprint: str, files_fingerprint: str | None, saved_at: float
-    ) -> Literal["same", "unknown", "read differently", "other"]:
+    ) -> Literal["same", "read differently", "other"]:
         """Compare the data with the fingerprints in a checkpoint that was written at `saved_at`.
 
         "read differently" means that an earlier release made other tokens from the same files.
-        The caller must check that the job's settings are the same too. "unknown" means that it
-        may have: a stream's fingerprint covers its files and settings, but not its tokens.
+        The caller must check that the job's settings are the same too.
         """
         if files_fingerprint is None:  # The first release stored none, so go by the files' times.
             if fingerprint == self.fingerprint:
-                streams = (part for part in self.training if isinstance(part, StreamedSet))
-                # That release read documents as this one does, but not all conversations.
-                return "unknown" if any(s.used_ids.conversations for s in streams) else "same"
+                return "same"
             edited = any(part.source.modified_after(saved_at) for part in self.training)
             return "other" if edited else "read differently"
         version, files = files_fingerprint.split(":")
