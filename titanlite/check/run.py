@@ -43,7 +43,7 @@ def run_cases(cases: list[Case], folder: Path, parallel: int) -> Iterator[Result
             for number, work in enumerate(works, 1)
         }
 
-        def judge(number: int, case: Case) -> Result:
+        def run_case(number: int, case: Case) -> Result:
             if case.skipped:
                 return Result(case, SKIPPED, reason=case.skipped)
             try:
@@ -55,10 +55,11 @@ def run_cases(cases: list[Case], folder: Path, parallel: int) -> Iterator[Result
                 return Result(case, OK, errors)
             return Result(case, MISMATCH, errors, f"see {run}.toml")
 
-        alone = [pool.submit(judge, n, c) if c.ranks == 1 else None for n, c in enumerate(cases, 1)]
+        numbered = list(enumerate(cases, 1))
+        started = {n: pool.submit(run_case, n, case) for n, case in numbered if case.ranks == 1}
         # Jobs with several ranks take turns: NCCL can deadlock when two of them share the GPUs.
-        for number, (case, future) in enumerate(zip(cases, alone, strict=True), 1):
-            yield future.result() if future else judge(number, case)
+        for number, case in numbered:
+            yield started[number].result() if number in started else run_case(number, case)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -28,7 +28,7 @@ GIB_FOR_A_JOB = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="as job.device"
+        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: a GPU if any"
     )
     parser.add_argument(
         "--serial",
@@ -87,9 +87,8 @@ def _check(hardware: Hardware, folder: Path, parallel: int) -> tuple[dict[str, f
 
     print(f"\nRelative errors against the CPU in float32:\n{HEADING}", flush=True)
     write_inputs(folder)
-    cases = cases_for(
-        hardware.kind, ranks, on_cpu or hardware.bfloat16, on_cpu or "float8" in rates
-    )
+    has_bfloat16, has_float8 = on_cpu or hardware.bfloat16, on_cpu or "float8" in rates
+    cases = cases_for(hardware.kind, ranks, has_bfloat16, has_float8)
     for result in run_cases(cases, folder, parallel):
         print(result_line(result), flush=True)
         failures += result.verdict in (FAILED, MISMATCH)
@@ -99,6 +98,5 @@ def _check(hardware: Hardware, folder: Path, parallel: int) -> tuple[dict[str, f
 def _parallel_jobs(hardware: Hardware) -> int:
     """A job takes a core, and memory both on the host and on the first device."""
     host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    return max(
-        1, min(allowed_cores(), int(min(host_gib / 2, hardware.memory_gib) / GIB_FOR_A_JOB), 9)
-    )
+    room = int(min(host_gib / 2, hardware.memory_gib) / GIB_FOR_A_JOB)
+    return max(1, min(allowed_cores(), room))
