@@ -76,7 +76,7 @@ CASES = {
     ),
     "fsdp-lora-on-small-cards": Case("4090", f"--lora.rank 16 {SHARD} 2", 2, seq_len=2048, batch=8),
     "replicas-new-tokens-on-small-cards": Case(
-        "4090", "--lora.rank 16 --lora.token_ids 1,2", 2, seq_len=2048, batch=8
+        "4090", "--lora.rank 16 --lora.token_ids [1,2]", 2, seq_len=2048, batch=8
     ),
     "float32": Case("T4", "--model.flavor 0.6B", seq_len=2048, examples=(UNEVEN,)),
 }
