@@ -1,8 +1,10 @@
-"""The memory estimate against PyTorch's memory tracker: python benchmarks/memory.py [WORD ...]
+"""Compares the planner's memory estimate with PyTorch's memory tracker.
+
+    python benchmarks/memory.py [WORD ...]
 
 Each case takes steps of the real trainer as one rank of its job, on fake tensors and the fake
 process group, so it needs no memory and no GPU. The small `compiled` cases run on real tensors.
-Words pick the cases that contain them all.
+With words, only the cases that contain all of them run.
 """
 
 import gc
@@ -102,7 +104,7 @@ CASES = """\
 
 
 class Tracker(MemTracker):
-    """Without the statistics by module, whose hooks refuse frozen weights and a second pass."""
+    """Leaves out the statistics by module, whose hooks fail on frozen weights and second passes."""
 
     def __init__(self):
         super().__init__()
@@ -160,7 +162,7 @@ def estimated_tensors(plan):
 
 
 def measure(plan, steps=2):
-    """The peak as rank 0, in GiB. The first step lacks state that the second has."""
+    """Rank 0's peak in GiB. It takes two steps, as the first has no optimizer state yet."""
     job, hardware, strategy = plan.job, plan.work.hardware, plan.strategy
     shape = (strategy.micro_batch_size * min(strategy.micro_batches, 2), job.training.seq_len)
     zeros = np.zeros(shape, np.int64)

@@ -1,4 +1,4 @@
-"""FSDP2 and HSDP: each TP rank's weights, sharded by rows over the data-parallel ranks."""
+"""FSDP2 and HSDP: shards each TP rank's weights along dimension 0 over the data-parallel ranks."""
 
 from itertools import pairwise
 from typing import Any
@@ -15,7 +15,9 @@ from titanlite.parallel.shard import Shard
 
 
 class FullySharded(Engine):
-    """A unit for each block, and one for the embedding, last norm and head, which may be tied."""
+    """Each block is an FSDP2 unit. The root holds the last norm, the embedding and the head,
+    because the last two may be one weight.
+    """
 
     def __init__(self, model: Decoder, job: Job, mesh: Mesh, device: torch.device) -> None:
         super().__init__(model, job, mesh, device)
@@ -56,7 +58,7 @@ class FullySharded(Engine):
 
     @torch.no_grad()
     def weights(self) -> dict[str, Shard]:
-        # Looked up each time: FSDP2 may move a padded shard when the model first runs.
+        # Look the shards up each time, as FSDP2 may move a padded one when the model first runs.
         shards = {}
         for name, weight in self.sharded.items():
             rows = weight.shape[0]
@@ -66,7 +68,7 @@ class FullySharded(Engine):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         root = self.units[-1]
-        root.set_requires_all_reduce(last)  # Replicas meet once a step.
+        root.set_requires_all_reduce(last)  # Under HSDP, replicas all-reduce only once a step.
         root.set_reshard_after_backward(last or self.reshard != "never")
         loss.backward()
 

@@ -144,15 +144,15 @@ def _block_bytes(work: Workload, tensor: int) -> BlockBytes:
         inputs = {names: values for names, values in inputs.items() if targets & set(names)}
     dropout = bool(lora.enabled and lora.dropout)
     kept = sum(inputs.values()) * (size + dropout * (size if plain_cpu else 1))
-    if ("o",) in inputs and not (dropout or plain_cpu):  # Attention keeps that very tensor.
+    if ("o",) in inputs and not (dropout or plain_cpu):  # Attention already keeps this tensor.
         kept -= size * queries
 
-    # A CPU's norm is a chain of float32 operators, and a trained one keeps two of their results.
+    # On a CPU a norm is a chain of float32 operators. It keeps two of their results if trained.
     normed = 2 * residual + model.qk_norm * (queries + keys)
     kept += normed * (4 * (2 - lora.enabled) if plain_cpu else size)
     outputs = size * (2 * queries + 2 * keys + 2 * ffn + (lora.rank or 0) * len(targets))
     kept += outputs + eager * size * ffn  # The compiler recomputes SiLU.
-    # Without the compiler, what `op` keeps is kept whether or not the backward pass needs it.
+    # Without the compiler, `op` also keeps the results that the backward pass does not need.
     matmuls = outputs + size * (residual + 2 * width + (tensor > 1) * 2 * residual)
     if not eager:
         matmuls = outputs + size * 2 * residual
@@ -168,6 +168,7 @@ def _loss_bytes(work: Workload, strategy: Strategy) -> float:
     chunk = min(tokens, loss_chunk(work.hardware.kind, tensor, model.vocab_size))
     logit = size if work.compiles("loss") else size + 4 * (1 + (size < 4))
     logits = chunk * model.vocab_size / tensor * logit
-    # The last norm's input, the scored tokens, and their gradient in chunks and then joined.
+    # Also held: the last norm's input, the head's input, and that input's gradient, which exists
+    # twice while its chunks are concatenated.
     hidden = tokens * size * model.hidden_size
     return hidden * (1 / tensor + 1) + max(logits + hidden * (1 - chunk / tokens), 2 * hidden)
