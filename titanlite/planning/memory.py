@@ -19,7 +19,7 @@ CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**29, "neuron": 2**26, "xla": 2**26}
 # scores, the softmax and its gradient.
 MASKED_SCORE_BYTES = 512 * 3 * 4
 # FSDP2 sends the float32 gradient of the embedding and the head from one buffer, which seldom fits
-# in a gap of the allocator's. On the null GPU it added 0.7 to 0.9 GiB to what was reserved.
+# in a gap of the allocator's. On the null GPU it added up to 0.9 GiB to what was reserved.
 ROOT_GAP_BYTES = 0.7 * GIB
 MUON_BYTES = 14  # Muon's working copies, for each value of the largest matrix.
 
