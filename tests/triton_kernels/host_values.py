@@ -26,6 +26,14 @@ def twin_of(value):
     return _laid_over(storage.twin, value)
 
 
+def from_dlpack(tensor, original=torch.from_dlpack):
+    """`torch.from_dlpack` puts a new storage over the same memory, so the twins must share too."""
+    alias = original(tensor)
+    if alias.is_cuda:
+        alias.untyped_storage().twin = original(twin_of(tensor)).untyped_storage()
+    return alias
+
+
 def _laid_over(storage, like):
     tensor = torch.empty(0, dtype=like.dtype, device=storage.device)
     return tensor.set_(storage, like.storage_offset(), like.shape, like.stride())

@@ -17,7 +17,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
-from tests.triton_kernels.host_values import HostValues, twin_of
+from tests.triton_kernels.host_values import HostValues, from_dlpack, twin_of
 from titanlite.cli import main
 
 
@@ -78,5 +78,6 @@ if __name__ == "__main__":
     # Both would compute values on the GPU where `HostValues` does not see it.
     torch._inductor.config.joint_graph_constant_folding = False
     torch._C._set_only_lift_cpu_tensors(True)
+    torch.from_dlpack = from_dlpack
     with HostValues():
         sys.exit(main(sys.argv[1:]))
