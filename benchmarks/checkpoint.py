@@ -14,7 +14,7 @@ import torch
 from titanlite.checkpoints.catalog import find
 from titanlite.checkpoints.store import Checkpoints, load
 from titanlite.config.schema import Checkpoint
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 TENSORS = 600  # About as many as a 24-layer model has, with AdamW's state.
 

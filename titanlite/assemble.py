@@ -14,10 +14,12 @@ from titanlite.config.schema import PROJECTIONS, Job
 from titanlite.errors import JobError
 from titanlite.export.adapter import adapted_modules, check_adapter
 from titanlite.files import read_json
-from titanlite.models.architecture import Architecture, read_architecture
+from titanlite.models.architecture import Architecture
+from titanlite.models.read_config import read_architecture
 from titanlite.models.source import ModelSource, open_model
 from titanlite.models.vocabulary import open_tokenizer
-from titanlite.parallel.roles import EMBEDDING, TOKEN_UPDATES, is_target, parameters
+from titanlite.models.architecture import EMBEDDING
+from titanlite.models.parameters import TOKEN_UPDATES, is_target, parameters
 from titanlite.run_folder import RunFolder
 from titanlite.tokenizers.tokenizer import Tokenizer
 

@@ -22,7 +22,7 @@ from titanlite.checkpoints.catalog import Saved, find
 from titanlite.checkpoints.store import Checkpoints, load
 from titanlite.config.schema import Checkpoint
 from titanlite.errors import JobError, RunError
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 def weights(step, rows=40):

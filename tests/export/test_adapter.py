@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tests.export.test_write import IDS, assert_gives, opened, our_logits
 from tests.export.tiny import EVERY_TARGET, command, run, save_base, write_job
 from titanlite.export.adapter import WEIGHTS, load_adapter
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tests.export.tiny import SHAPE, command, run, save_base, write_job
 from titanlite.export.rounding import rounded
 from titanlite.models.dither import dither
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 def flat(folder):

@@ -7,11 +7,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.tiny import SHAPE
 from titanlite.config.schema import Lora, Model
 from titanlite.errors import JobError
-from titanlite.models.architecture import Architecture, read_architecture
+from titanlite.models.architecture import Architecture
+from titanlite.models.read_config import read_architecture
 from titanlite.models.rope import rope_frequencies
 from titanlite.models.sizes import SIZES
 from titanlite.models.source import open_model
-from titanlite.parallel.roles import parameters
+from titanlite.models.parameters import parameters
 
 LLAMA = {"model_type": "llama", **SHAPE}
 

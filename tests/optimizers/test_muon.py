@@ -2,7 +2,7 @@ import torch
 
 from titanlite.config.schema import Optimizer
 from titanlite.optimizers.muon import Muon
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 def test_muon_takes_torchs_steps_with_adamws_update_size():

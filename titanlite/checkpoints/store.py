@@ -18,7 +18,7 @@ from titanlite.checkpoints.catalog import Saved
 from titanlite.config import schema
 from titanlite.errors import RunError
 from titanlite.parallel.peers import gather
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 log = logging.getLogger(__name__)
 

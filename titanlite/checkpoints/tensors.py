@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from titanlite.checkpoints.catalog import INDEX, Saved, damaged
 from titanlite.errors import JobError
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 # A chunk is always read whole, so its size limits both the memory used and the bytes that a rank
 # reads beyond its own shard.

@@ -1,6 +1,6 @@
 """Every key of a job file: its type, default and description. `None` means "left out"."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     BaseModel,
@@ -154,6 +154,19 @@ class Data(DataFormat):
     """Several sets in place of `training.dataset`. One that runs out repeats."""
 
 
+class Adapters(NamedTuple):
+    """The keys of `[lora]` when LoRA is on and their defaults are filled in."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 class Lora(Section):
     """Low-rank adapters on a frozen model."""
 
@@ -176,6 +189,20 @@ class Lora(Section):
     @property
     def enabled(self) -> bool:
         return self.rank is not None or self.adapter is not None
+
+    @property
+    def adapters(self) -> Adapters | None:
+        if self.rank is None:
+            return None
+        assert self.alpha is not None and self.dropout is not None and self.targets is not None
+        return Adapters(self.rank, self.alpha, self.dropout, self.targets)
+
+
+class Objective(Section):
+    """What training minimizes."""
+
+    name: str = "next_token"
+    """`next_token` is the cross-entropy of the trained tokens. `module:Class` names your own."""
 
 
 class Optimizer(Section):
@@ -393,6 +420,7 @@ class Job(Section):
     training: Training = Training()
     data: Data = Data()
     lora: Lora = Lora()
+    objective: Objective = Objective()
     optimizer: Optimizer = Optimizer()
     lr_scheduler: Schedule = Schedule()
     validation: Validation = Validation()

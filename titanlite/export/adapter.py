@@ -12,14 +12,16 @@ from titanlite.config.defaults import ADAPTER_CONFIG, PLAIN_LORA_ONLY, trained_t
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.files import read_json
-from titanlite.parallel.roles import EMBEDDING, HEAD, TOKEN_UPDATES, Parameter, token_update_scale
+from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.parameters import TOKEN_UPDATES, token_update_scale
+from titanlite.models.weight import Weight
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from torch import Tensor
 
-    from titanlite.parallel.shard import Shard
+    from titanlite.models.shard import Shard
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -42,7 +44,7 @@ def peft_key(name: str) -> str:
     return f"{PREFIX}{name}.weight"
 
 
-def peft_config(job: Job, table: dict[str, Parameter]) -> dict[str, Any]:
+def peft_config(job: Job, table: dict[str, Weight]) -> dict[str, Any]:
     base = job.model.pretrained
     if base and Path(base).is_dir():
         base = str(Path(base).resolve())
@@ -71,7 +73,7 @@ def adapted_modules(folder: str) -> list[str]:
     return sorted({key.partition(".lora_")[0] for key in keys})
 
 
-def check_adapter(folder: str, table: dict[str, Parameter]) -> None:
+def check_adapter(folder: str, table: dict[str, Weight]) -> None:
     """Refuse a PEFT folder whose tensors do not fit this job. Only the file's header is read."""
     stored, vocabulary = _stored_shapes(folder), table[f"{EMBEDDING}.weight"].shape
     required = {peft_key(name): weight.shape for name, weight in table.items() if ".lora_" in name}

@@ -14,7 +14,7 @@ import zlib
 import numpy as np
 import torch
 
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 BLOCK_VALUES = 2**24
 _DROPPED_BITS = 0xFFFF  # The bits of a float32 that bfloat16 lacks.

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from titanlite.kernels.lookup import lookup
-from titanlite.models.layers import Matrix, Scope
-from titanlite.parallel.roles import token_update_scale
+from titanlite.models.modules import Matrix, Scope
+from titanlite.models.parameters import token_update_scale
 
 ALIGNMENT = 8  # A GPU's fast matmuls need every dimension to be a multiple of this.
 
@@ -30,7 +30,7 @@ class Embedding(Table):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
         self.tp = scope.tp
-        offset, _ = scope.table[scope.prefix + "weight"].part(self.tp.rank, self.tp.degree)
+        offset, _ = scope.weights[scope.prefix + "weight"].part(self.tp.rank, self.tp.degree)
         self.first_id = offset[0]
         # No token has the id -1, so the padding selects nothing.
         self._padded_ids = [*scope.lora.token_ids, *[-1] * (-len(scope.lora.token_ids) % ALIGNMENT)]

@@ -10,7 +10,7 @@ from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.kernels import float8
 from titanlite.models.decoder import Decoder
-from titanlite.models.layers import Matrix
+from titanlite.models.modules import Matrix
 
 log = logging.getLogger(__name__)
 

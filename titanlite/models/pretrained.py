@@ -11,8 +11,9 @@ from titanlite.config.schema import Lora
 from titanlite.errors import JobError
 from titanlite.models.initial import draw
 from titanlite.models.source import ModelSource
-from titanlite.parallel.roles import EMBEDDING, HEAD, parameters
-from titanlite.parallel.shard import Shard
+from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.parameters import parameters
+from titanlite.models.shard import Shard
 
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 TOKENS_AT_ONCE = 8192

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import (
 )
 
 from titanlite.config.schema import ActivationCheckpoint
-from titanlite.models.decoder import Block, Decoder
+from titanlite.models.decoder import Decoder
+from titanlite.models.modules import Module
 
 Forward = Callable[..., Tensor]
 
@@ -21,15 +22,15 @@ Forward = Callable[..., Tensor]
 COSTLY = ("product", "attention", "reduce_scatter")
 
 
-def recompute_all(block: Block, *inputs: Any) -> Tensor:
+def recompute_all(block: Module, *inputs: Any) -> Tensor:
     if not torch.compiler.is_compiling():
-        return checkpoint(Block.forward, block, *inputs, use_reentrant=False)
+        return checkpoint(Module.forward, block, *inputs, use_reentrant=False)
     # Without a policy, torch 2.10 and 2.11 keep whatever an autograd.Function computes.
-    return checkpoint(Block.forward, block, *inputs, use_reentrant=False, context_fn=_keep_nothing)
+    return checkpoint(Module.forward, block, *inputs, use_reentrant=False, context_fn=_keep_nothing)
 
 
-def recompute_cheap(block: Block, *inputs: Any) -> Tensor:
-    return checkpoint(Block.forward, block, *inputs, use_reentrant=False, context_fn=_keep_costly)
+def recompute_cheap(block: Module, *inputs: Any) -> Tensor:
+    return checkpoint(Module.forward, block, *inputs, use_reentrant=False, context_fn=_keep_costly)
 
 
 def _keep_nothing() -> Any:
@@ -53,7 +54,7 @@ def wrap_blocks(
 ) -> None:
     """Replace each block's `forward`. FSDP2's hooks stay outside, and blocks share their graphs."""
     recomputed = settings.recomputed_blocks(len(model.model.layers))
-    otherwise: Forward = recompute_cheap if settings.by_operator else Block.forward
+    otherwise: Forward = recompute_cheap if settings.by_operator else Module.forward
     for index, block in enumerate(model.model.layers):
         forward = recompute if index in recomputed else otherwise
         block.forward = partial(compiler(forward) if compiler else forward, block)

@@ -54,8 +54,3 @@ def rotation(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[
     angles = positions.float()[:, None, None] * frequencies
     cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Dimension `i` pairs with `i + head size / 2`, as in Hugging Face's weights."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

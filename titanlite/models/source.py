@@ -11,7 +11,8 @@ from titanlite.cache import digest, remembered
 from titanlite.config.schema import Model
 from titanlite.errors import JobError
 from titanlite.files import read_json
-from titanlite.models.architecture import Architecture, read_architecture
+from titanlite.models.architecture import Architecture
+from titanlite.models.read_config import read_architecture
 from titanlite.models.sizes import DEBUG, SIZES
 from titanlite.tokenizers.load import holds_tokenizer
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from titanlite.config.schema import Optimizer
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 class AdamW:

@@ -7,18 +7,14 @@ from torch import Tensor
 
 from titanlite.config.schema import Optimizer
 from titanlite.kernels.matmul import sum_of_products
-from titanlite.parallel.owners import Owners
-from titanlite.parallel.shard import Shard
+from titanlite.optimizers.owners import Owners
+from titanlite.models.shard import Shard
 
 MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 # AdamW's usual update size (Liu et al., 2025): at this size its learning rate carries over.
 UPDATE_RMS = 0.2
-
-
-def takes_muon(name: str, weight: Shard) -> bool:
-    return name.startswith("model.layers.") and len(weight.shape) == 2
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from torch import Tensor
 from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
 from titanlite.optimizers.adamw import AdamW
-from titanlite.optimizers.muon import Muon, takes_muon
+from titanlite.optimizers.muon import Muon
 from titanlite.parallel.mesh import Mesh
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 class Engine(ABC):
@@ -28,7 +28,7 @@ class Engine(ABC):
     def __init__(self, model: Decoder, job: Job, mesh: Mesh, device: torch.device) -> None:
         self.model, self.job, self.mesh, self.device = model, job, mesh, device
         self.dtype = getattr(torch, job.training.mixed_precision_param or "float32")
-        self.trained = [name for name, role in model.table.items() if role.trainable]
+        self.trained = [name for name, role in model.weights.items() if role.trainable]
         self.updates = torch.zeros((), device=device)  # The steps that were not skipped.
 
     @abstractmethod
@@ -52,7 +52,7 @@ class Engine(ABC):
 
     def tp_shard(self, name: str, local: Tensor, first_row: int = 0) -> Shard:
         """`local` as the rows, from `first_row`, of this TP rank's part of a weight."""
-        role = self.model.table[name]
+        role = self.model.weights[name]
         offset, _ = role.part(self.mesh.tp.rank, self.mesh.tp.degree)
         return Shard(local, role.shape, (offset[0] + first_row, *offset[1:]))
 
@@ -66,7 +66,8 @@ class Engine(ABC):
         masters, settings = self.masters(), self.job.optimizer
         if settings.name == "AdamW":
             return [AdamW(settings, masters)]
-        hidden = {name: master for name, master in masters.items() if takes_muon(name, master)}
+        groups = {name: weight.group for name, weight in self.model.weights.items()}
+        hidden = {name: masters[name] for name in masters if groups[name] == "hidden matrix"}
         others = {name: master for name, master in masters.items() if name not in hidden}
         return [Muon(settings, hidden), AdamW(settings, others)]
 
@@ -118,7 +119,7 @@ class Engine(ABC):
         """
         tp, by_copies = self.mesh.tp, defaultdict(list)
         for name, grad in grads.items():
-            by_copies[self.model.table[name].copies(tp.degree)].append(grad)
+            by_copies[self.model.weights[name].copies(tp.degree)].append(grad)
         squares = torch.zeros((), device=self.device)
         for copies, group in by_copies.items():
             if copies > 1:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from titanlite.config.schema import Parallelism
-from titanlite.parallel.tensor import TensorParallel
+from titanlite.models.tensor_parallel import TensorParallel
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from titanlite.models.decoder import Decoder
 from titanlite.optimizers.adamw import AdamW
 from titanlite.parallel.engine import Engine
 from titanlite.parallel.mesh import Mesh
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 BUCKET_VALUES = 2**26
 ALIGNMENT = 32  # Fused optimizers take a slower path for a gradient that is not aligned.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from titanlite.config.schema import Job
 from titanlite.models.architecture import Architecture
-from titanlite.parallel.roles import parameters
+from titanlite.models.parameters import parameters
 from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import Layout
 from titanlite.planning.rates import Rates, sustained_rates

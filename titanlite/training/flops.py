@@ -4,13 +4,14 @@ import numpy as np
 
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.models.architecture import Architecture
-from titanlite.parallel.roles import EMBEDDING, HEAD, Parameter
+from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.weight import Weight
 
 
 class FlopCounter:
     """6 for each trained parameter and token, 4 for a frozen one; the head on trained tokens."""
 
-    def __init__(self, model: Architecture, table: dict[str, Parameter]) -> None:
+    def __init__(self, model: Architecture, table: dict[str, Weight]) -> None:
         costs = {name: p.numel * (6 if p.trainable else 4) for name, p in table.items()}
         self.head = sum(cost for name, cost in costs.items() if name.startswith(HEAD))
         if model.tie_word_embeddings:

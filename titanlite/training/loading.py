@@ -15,9 +15,9 @@ from titanlite.models.decoder import Decoder
 from titanlite.models.dither import dither
 from titanlite.models.initial import draw
 from titanlite.models.pretrained import BaseTables, base_weights
-from titanlite.parallel.roles import TOKEN_UPDATES, parameters
-from titanlite.parallel.shard import Shard
-from titanlite.parallel.tensor import TensorParallel
+from titanlite.models.parameters import TOKEN_UPDATES, parameters
+from titanlite.models.shard import Shard
+from titanlite.models.tensor_parallel import TensorParallel
 from titanlite.trainium.detect import find_trainium
 
 

@@ -12,7 +12,7 @@ from titanlite.assemble import Inputs, with_trained_tokens
 from titanlite.data.corpus import Corpus
 from titanlite.export.tokens import encoders
 from titanlite.models.pretrained import BaseTables
-from titanlite.parallel.roles import EMBEDDING, HEAD
+from titanlite.models.architecture import EMBEDDING, HEAD
 
 # Tokens that are never seen all get the same updates, so their vectors in the head end up alike.
 # For `<|im_end|>`, the distance to the nearest other vector is 0.014 of its norm in SmolLM2-135M,

@@ -47,7 +47,7 @@ class Trainer:
         self.quantize = compiler(quantize) if compiler else quantize
         wrap_blocks(self.model, job.activation_checkpoint, compiler, device.recompute)
         self.engine = device.engine(self.model, self.mesh)
-        self.flops = FlopCounter(architecture, self.model.table)
+        self.flops = FlopCounter(architecture, self.model.weights)
 
         chunk = loss_chunk(device.kind, self.mesh.tp.degree, architecture.vocab_size)
         self.objective = CrossEntropy(chunk)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from titanlite.config.schema import Parallelism
 from titanlite.parallel.mesh import Mesh
-from titanlite.parallel.tensor import TensorParallel
+from titanlite.models.tensor_parallel import TensorParallel
 
 os.environ.setdefault("NXD_LOG_LEVEL", "error")  # It logs a great deal, to standard output.
 # It imports Transformers if it can, for features that we do not use, and fails on version 5.

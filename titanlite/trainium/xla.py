@@ -30,7 +30,8 @@ from titanlite.errors import JobError
 from titanlite.kernels.attention import Attend, Masked, first_visible
 from titanlite.launch.ranks import Rank
 from titanlite.models.architecture import Architecture
-from titanlite.models.decoder import Block, Decoder
+from titanlite.models.decoder import Decoder
+from titanlite.models.modules import Module
 from titanlite.parallel.engine import Engine
 from titanlite.parallel.mesh import Mesh
 from titanlite.trainium.checks import FLASH_MULTIPLE
@@ -118,11 +119,11 @@ class XlaDevice(Device):
         return _Recomputed(self.put(first_visible(positions, window)), seq_len)
 
     @staticmethod
-    def recompute(block: Block, *inputs: Any) -> Tensor:
+    def recompute(block: Module, *inputs: Any) -> Tensor:
         """Use torch-xla's checkpoint, whose barrier keeps the compiler from optimizing it away."""
         if not torch.is_grad_enabled():
-            return Block.forward(block, *inputs)
-        return checkpoint(Block.forward, block, *inputs)
+            return Module.forward(block, *inputs)
+        return checkpoint(Module.forward, block, *inputs)
 
     def seed(self, seed: int) -> None:
         torch_xla.manual_seed(seed)

@@ -11,7 +11,7 @@ from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
 from titanlite.parallel.engine import Engine
 from titanlite.parallel.mesh import Mesh
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 class ZeroOne(Engine):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from titanlite.parallel.shard import Shard
+from titanlite.models.shard import Shard
 
 
 class Owners:
