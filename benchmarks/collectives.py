@@ -92,8 +92,9 @@ def settings(layout: str, micro_batches: int) -> dict:
 
 
 def titanlite_step(sections: dict, micro_batches: int):
-    from titanlite.assemble import Inputs
+    from titanlite.assemble import ResolvedInputs
     from titanlite.config.load import job_from
+    from titanlite.config.resolved import resolve
     from titanlite.data.batch import Batch
     from titanlite.devices import Device
     from titanlite.launch.ranks import Rank
@@ -103,8 +104,9 @@ def titanlite_step(sections: dict, micro_batches: int):
 
     sections["training"]["dataset"] = "python_docs"
     job = job_from(sections | {"model": {"flavor": "debugmodel", "config": MODEL}})
+    job = resolve(job, {"lr_scheduler.warmup_steps": 0, "compile.enable": False})
     device = Device(job, Rank(world_size=dist.get_world_size()))
-    trainer = Trainer(Inputs(job, open_model(job.model), None), device)
+    trainer = Trainer(ResolvedInputs(job, open_model(job.model), None), device)
     trainer.load(None)
     with mock.patch("titanlite.parallel.peers.host_group", lambda _: dist.group.WORLD):
         hosts = Peers(1)

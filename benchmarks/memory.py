@@ -21,8 +21,9 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from titanlite.assemble import Inputs
+from titanlite.assemble import ResolvedInputs
 from titanlite.config.load import load_job
+from titanlite.config.resolved import resolve
 from titanlite.data.batch import Batch
 from titanlite.devices import Device, Gpu
 from titanlite.kernels.attention import WholeRows
@@ -135,11 +136,11 @@ class StandIn(Device):
 
     kind, scored_multiple = Gpu.kind, Gpu.scored_multiple
 
-    def mesh(self, model):
-        return build_mesh(self.job.parallelism, model.num_key_value_heads, "cpu")
+    def mesh(self, layout, model):
+        return build_mesh(layout, model.num_key_value_heads, "cpu")
 
-    def attention(self, positions, window, whole_rows):
-        return WholeRows(self.job.training.seq_len)
+    def attention(self, positions, window, span):
+        return WholeRows(self.seq_len)
 
 
 def plan_of(case):
@@ -163,7 +164,8 @@ def estimated_tensors(plan):
 
 def measure(plan, steps=2):
     """Rank 0's peak in GiB. It takes two steps, as the first has no optimizer state yet."""
-    job, hardware, strategy = plan.job, plan.work.hardware, plan.strategy
+    job = resolve(plan.job, {"training.steps": steps, "lr_scheduler.warmup_steps": 0})
+    hardware, strategy = plan.work.hardware, plan.strategy
     shape = (strategy.micro_batch_size * min(strategy.micro_batches, 2), job.training.seq_len)
     zeros = np.zeros(shape, np.int64)
     batch = Batch(zeros, zeros, zeros + np.arange(shape[1]), zeros)
@@ -171,7 +173,7 @@ def measure(plan, steps=2):
     device = (Device if hardware.kind == "cpu" else StandIn)(job, rank)
 
     def train():
-        trainer = Trainer(Inputs(job, open_model(job.model), None), device)
+        trainer = Trainer(ResolvedInputs(job, open_model(job.model), None), device)
         for step in range(steps):
             trainer.train_step(batch, step + 1, 1e-3)
 

@@ -10,16 +10,16 @@ from titanlite.checkpoints import catalog
 from titanlite.checkpoints.catalog import Saved
 from titanlite.checkpoints.choice import initial_checkpoint
 from titanlite.config.defaults import adapter_settings
+from titanlite.config.resolved import ResolvedJob
 from titanlite.config.schema import PROJECTIONS, Job
 from titanlite.errors import JobError
 from titanlite.export.adapter import adapted_modules, check_adapter
 from titanlite.files import read_json
-from titanlite.models.architecture import Architecture
+from titanlite.models.architecture import EMBEDDING, Architecture
+from titanlite.models.parameters import TOKEN_UPDATES, is_target, parameters
 from titanlite.models.read_config import read_architecture
 from titanlite.models.source import ModelSource, open_model
 from titanlite.models.vocabulary import open_tokenizer
-from titanlite.models.architecture import EMBEDDING
-from titanlite.models.parameters import TOKEN_UPDATES, is_target, parameters
 from titanlite.run_folder import RunFolder
 from titanlite.tokenizers.tokenizer import Tokenizer
 
@@ -45,6 +45,11 @@ class Inputs:
         return self.source.architecture
 
 
+@dataclass(frozen=True)
+class ResolvedInputs(Inputs):
+    job: ResolvedJob
+
+
 def open_inputs(job: Job) -> Inputs:
     """Pin what the run must keep, and check the model against the tokenizer and the job."""
     folder = RunFolder(job)
@@ -61,6 +66,8 @@ def open_inputs(job: Job) -> Inputs:
     if overrides := _adapters_overrides(job, source.architecture):
         job = job.updated(model={"config": overrides | job.model.config})
         source = open_model(job.model)
+    if job.lora.targets == list(PROJECTIONS):  # The default stands for each family's projections.
+        job = job.updated(lora={"targets": source.architecture.projections})
     if source.pretrained:
         job = _within_context(job, source.architecture.max_position_embeddings, saved)
     source, tokenizer, new_ids = open_tokenizer(source, job.model, job.lora.adapter)
@@ -134,14 +141,16 @@ def _with_adapters_targets(job: Job, architecture: Architecture, saved: Saved | 
     Its `target_modules` may name more: PEFT can limit them to some layers or exclude some.
     """
     folder = job.lora.adapter
-    if not folder or job.lora.targets != adapter_settings(Path(folder))["targets"]:
+    if not folder or job.lora.targets != (declared := adapter_settings(Path(folder))["targets"]):
         return job
     if saved:
         return job.updated(lora={"targets": saved.progress["job"]["lora"]["targets"]})
     stored = adapted_modules(folder)
-    every = job.lora.model_copy(update={"targets": ["embed_tokens", "lm_head", *PROJECTIONS]})
+    every = job.lora.model_copy(
+        update={"targets": ["embed_tokens", "lm_head", *architecture.projections]}
+    )
     modules = [n.removesuffix(".lora_A") for n in parameters(architecture, every) if "lora_A" in n]
-    targets = [t for t in job.lora.targets or [] if any(is_target(name, t) for name in stored)]
+    targets = [t for t in declared if any(is_target(name, t) for name in stored)]
     if {name for name in modules if any(is_target(name, t) for t in targets)} != set(stored):
         targets = [name for name in stored if name in modules]
-    return job.updated(lora={"targets": targets or job.lora.targets})
+    return job.updated(lora={"targets": targets or declared})

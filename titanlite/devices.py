@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from titanlite.config.resolved import Parallelism, ResolvedJob
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.kernels.attention import Attend, Flex, Masked, PerExample, WholeRows, first_visible
@@ -23,9 +24,10 @@ from titanlite.launch.ranks import MEETING_FOLDER, Rank
 from titanlite.models.architecture import Architecture
 from titanlite.models.decoder import Decoder
 from titanlite.models.recompute import recompute_all
-from titanlite.parallel.engine import Engine
+from titanlite.parallel.engine import Engine, EngineSettings
 from titanlite.parallel.join import joined
 from titanlite.parallel.mesh import Mesh, build_mesh
+from titanlite.parallel.peers import Peers
 from titanlite.parallel.replicas import Replicas
 from titanlite.planning.hardware import Hardware, gpu_hardware, trainium_hardware
 from titanlite.trainium.detect import find_trainium, require_sdk
@@ -44,16 +46,19 @@ class Device:
     """The head takes the trained tokens, padded to a multiple of this; None takes all tokens."""
     recompute = staticmethod(recompute_all)
 
-    def __init__(self, job: Job, rank: Rank) -> None:
-        """`job` is the plan's: every choice in it is made."""
-        self.job, self.rank = job, rank
+    def __init__(self, job: ResolvedJob, rank: Rank) -> None:
+        """It keeps only the settings that no change of plan affects."""
+        self.rank, self.comm, self.compiles = rank, job.comm, job.compile.enable
+        self.seq_len, self.isolates = job.training.seq_len, job.data.isolate_documents
+        self.bfloat16 = job.training.mixed_precision_param == "bfloat16"
         self.torch = torch.device("cpu")
-        self.fixed_shapes = self.kind != "cpu" or bool(job.compile.enable)
+        self.fixed_shapes = self.kind != "cpu" or self.compiles
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Join the other ranks. Everything that touches the device happens inside."""
-        with joined(self.backend, self.rank, self.job.comm):
+        with joined(self.backend, self.rank, self.comm):
+            self.peers = Peers(self.comm.init_timeout_seconds)
             yield
 
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
@@ -64,18 +69,19 @@ class Device:
             for group in {None, *mesh.devices.get_all_groups(), *mesh.tp.groups.values()}:
                 set_timeout(timedelta(seconds=seconds), group)
 
-    def mesh(self, model: Architecture) -> Mesh:
-        mesh = build_mesh(self.job.parallelism, model.num_key_value_heads, self.kind)
-        self.set_timeouts(mesh, self.job.comm.init_timeout_seconds)  # New groups do not inherit it.
+    def mesh(self, layout: Parallelism, model: Architecture) -> Mesh:
+        mesh = build_mesh(layout, model.num_key_value_heads, self.kind)
+        self.set_timeouts(mesh, self.comm.init_timeout_seconds)  # New groups do not inherit it.
         return mesh
 
-    def engine(self, model: Decoder, mesh: Mesh) -> Engine:
+    def engine(self, model: Decoder, mesh: Mesh, job: ResolvedJob) -> Engine:
+        settings = EngineSettings(job.training, job.optimizer, self.torch)
         if mesh.shards == 1:
-            compiler = self.compile if self.kind == "cuda" and self.job.compile.enable else None
-            return Replicas(model, self.job, mesh, self.torch, compiler)
+            compiler = self.compile if self.kind == "cuda" and self.compiles else None
+            return Replicas(model, mesh, settings, compiler)
         from titanlite.parallel.fsdp import FullySharded
 
-        return FullySharded(model, self.job, mesh, self.torch)
+        return FullySharded(model, mesh, settings, job.parallelism.fsdp_reshard_after_forward)
 
     def compile(self, function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
         # Training and validation, times the kinds of attention and of block, pass the default 8.
@@ -91,7 +97,7 @@ class Device:
         """With a `span`, plain causal attention over each run of that many tokens is right."""
         if not self.fixed_shapes:
             return PerExample(positions, window)
-        return Masked(self.put(first_visible(positions, window)), self.job.training.seq_len)
+        return Masked(self.put(first_visible(positions, window)), self.seq_len)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -120,7 +126,7 @@ class Gpu(Device):
     runs_ahead = True
     scored_multiple = 256
 
-    def __init__(self, job: Job, rank: Rank) -> None:
+    def __init__(self, job: ResolvedJob, rank: Rank) -> None:
         super().__init__(job, rank)
         self.torch = _own_gpu(rank.local_rank)
         torch.cuda.set_device(self.torch)
@@ -138,7 +144,7 @@ class Gpu(Device):
 
     def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
         # Some cuDNN releases go wrong on odd lengths, and it has no kernel for float32.
-        if span and span % Flex.TILE == 0 and self.job.training.mixed_precision_param == "bfloat16":
+        if span and span % Flex.TILE == 0 and self.bfloat16:
             return WholeRows(span)
         return Flex(self.put(first_visible(positions, window)))
 
@@ -168,7 +174,7 @@ class Gpu(Device):
         return event
 
 
-def open_device(job: Job, rank: Rank) -> Device:
+def open_device(job: ResolvedJob, rank: Rank) -> Device:
     kind = device_kind(job.job.device)
     if kind == "xla":
         from titanlite.trainium.xla import XlaDevice

@@ -3,20 +3,17 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from titanlite.cli import guarded, rank_main
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.launch.signals import STOPPED, StopRequest
-from titanlite.launcher import run_as_rank
 from titanlite.optimizers.schedule import learning_rate
-from titanlite.watch.console import set_up_logging
 from titanlite.watch.monitor import Monitor
 
-if TYPE_CHECKING:  # torch is imported only once the job file has been found sound.
+if TYPE_CHECKING:  # torch is imported only once the job file has been checked.
     from titanlite.data.batch import Batch
     from titanlite.devices import Device
     from titanlite.training.run import Run
@@ -27,14 +24,14 @@ log = logging.getLogger("titanlite.train")
 
 def train(job: Job) -> int:
     """Train as one rank, from the folder's latest checkpoint if any. Returns the exit status."""
-    from titanlite.training.out_of_memory import fallback_plan, release_memory
+    from titanlite.training.out_of_memory import fallback_plan, is_out_of_memory, release_memory
     from titanlite.training.run import claimed
-    from titanlite.training.setup import on_device
+    from titanlite.training.setup import on_device, out_of_memory_error
 
-    with on_device(job) as (setup, device), claimed(setup) as run:
+    with on_device(job) as (setup, device), claimed(setup, device.peers) as run:
         if run.finished:
             log.info("%s has finished, at step %d.", job.job.dump_folder, run.progress.step)
-            run.hand_back()
+            run.export_final()
             return 0
         start, stop = run.progress.step, StopRequest()
         while True:
@@ -42,95 +39,108 @@ def train(job: Job) -> int:
             try:
                 return _train_with_plan(run, device, stop)
             except Exception as error:
-                # Before the first update, nothing is lost by starting again with a smaller plan.
-                if run.progress.step > start or not (smaller := fallback_plan(setup.plan, error)):
+                if not is_out_of_memory(error):
                     raise
+                # Before the first update, nothing is lost by starting again with a smaller plan.
+                plan = run.setup.plan
+                if run.progress.step > start or not (smaller := fallback_plan(plan)):
+                    raise out_of_memory_error(plan) from None
             release_memory()  # Only here has the error let go of the tensors in its traceback.
-            setup.switch_to(smaller, device)
-            run.job = setup.job
+            run.setup = run.setup.with_plan(smaller)
 
 
 def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
     from titanlite.training.trainer import Trainer
 
-    job, trainer = run.job, Trainer(run.setup.inputs, device)
+    trainer = Trainer(run.setup.inputs, device)
     trainer.load(run.saved, with_optimizer=True)
-    if device.kind == "cuda":
-        trainer.engine.state()  # Allocate the moments now, so that step 1 needs as much as any.
     with stop:
         fault = _loop(run, trainer, stop)
         if run.finished:
-            run.hand_back()
+            run.export_final()
             return 0
         run.save(trainer, None, last=True)
         run.checkpoints.wait()
-        kept = "The same command goes on." if job.checkpoint.enable else "Checkpoints are off."
-        log.info("Stopped at step %d. %s", run.progress.step, kept)
+        saves = run.job.checkpoint.enable
+        advice = "Run the same command again to resume." if saves else "Checkpoints are off."
+        log.info("Stopped at step %d. %s", run.progress.step, advice)
         if fault := next(filter(None, run.peers.gather(fault)), None):
             raise fault
-        return STOPPED if job.checkpoint.enable else 1
+        return STOPPED if saves else 1
 
 
 def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:
-    """Take steps until the last, a signal to any rank, or a fault in the data, which it gives."""
-    from titanlite.training.history import History
+    """Take steps until the last one, a signal to any rank, or an error in the data.
+
+    That error is returned, so that the steps before it are saved.
+    """
+    from titanlite.training.metrics import Metrics
     from titanlite.watch.profiling import profiled
 
     job, corpus, device, progress = run.job, run.setup.corpus, trainer.device, run.progress
-    start, steps = progress.step, job.training.steps or 0
-    my_rows = (job.training.global_batch_size or 0, trainer.mesh.data_rank, trainer.mesh.data_ranks)
-    validate = partial(trainer.validate, corpus) if job.validation.enable else None
+    start, steps = progress.step, job.training.steps
 
     with ExitStack() as stack:
-        batches = corpus.batches(*my_rows, progress.position, give_up=lambda: stop.requested)
-        stack.callback(batches.close)
+        batches = corpus.batches(*trainer.share, progress.position, give_up=lambda: stop.requested)
+        stack.enter_context(closing(batches))
         monitor = stack.enter_context(Monitor(job, start, steps)) if run.peers.leads else None
-        profiler_step = stack.enter_context(
-            profiled(job.profiling, job.job.dump_folder, device.rank.rank, start)
-        )
-        history = History(progress, device, run.setup.plan.work.hardware, monitor)
-        if start == 0:
-            history.catch_up(validate)
+        profiler = profiled(job.profiling, job.job.dump_folder, device.rank.rank, start)
+        profiler_step = stack.enter_context(profiler)
+        hardware = run.setup.plan.work.hardware
+        metrics = Metrics(job.metrics.log_freq, steps, progress, device, hardware, monitor)
+        if start == 0 and job.validation.enable:
+            metrics.log_with_validation({"step": 0}, trainer.validate(corpus))
 
         for step in range(start + 1, steps + 1):
             batch, fault = _next_batch(batches)
-            # The hosts meet here, so that a rank with slow data times no device's collective out.
+            # The hosts wait for each other here, so that slow data cannot time a collective out.
             if run.peers.any(not batch or (stop.requested and step > start + 1)) or not batch:
                 break
-            lr = learning_rate(job.optimizer.lr or 0.0, job.lr_scheduler, steps, step)
-            history.add(step, lr, trainer.train_step(batch, step, lr))
+
+            lr = learning_rate(job.optimizer.lr, job.lr_scheduler, steps, step)
+            result = trainer.train_step(batch, step, lr)  # Forward, backward, clip and update.
+            metrics.log_pending()  # The step before is read only now that this one is queued.
+            metrics.add_pending(step, lr, result)
             progress.step, progress.position = step, batch.position
             profiler_step()
 
             validation_loss = None
-            if validate and (step % (job.validation.freq or steps) == 0 or step == steps):
-                validation_loss = history.catch_up(validate)
-            due = step % job.checkpoint.interval == 0 or step == steps
-            if due or run.checkpoints.is_best(validation_loss):
-                history.catch_up()
+            if job.validation.is_due(step, steps):
+                record = metrics.read_pending()
+                score = trainer.validate(corpus)
+                metrics.log_with_validation(record, score)
+                validation_loss = score.loss
+
+            save_is_due = step % job.checkpoint.interval == 0 or step == steps
+            if save_is_due or run.checkpoints.is_best(validation_loss):
+                metrics.log_pending()
                 run.save(trainer, validation_loss, last=run.finished)
             run.checkpoints.check()
+
             if not device.runs_ahead:
-                history.catch_up()
-            if step == start + 1:  # All is compiled, so a long wait now means a fault.
+                metrics.log_pending()
+            if step == start + 1:  # Everything is compiled, so a long wait now means a fault.
                 device.set_timeouts(trainer.mesh, job.comm.train_timeout_seconds)
-        history.catch_up()
+        metrics.log_pending()
     return fault
 
 
 def _next_batch(batches: Iterator["Batch"]) -> tuple["Batch | None", JobError | None]:
-    """A stream may fail, or be stopped while it waits for the network. No step is lost to that."""
+    """A stream may fail, or be stopped by a signal while it waits for the network."""
     try:
         return next(batches, None), None
     except JobError as fault:
         return None, fault
 
 
-def main() -> int:
-    job = rank_main()
-    return run_as_rank(job, partial(train, job))
-
-
 if __name__ == "__main__":
+    from titanlite.cli import guarded, rank_main
+    from titanlite.launcher import run_as_rank
+    from titanlite.watch.console import set_up_logging
+
+    def main() -> int:
+        job = rank_main()
+        return run_as_rank(job, partial(train, job))
+
     set_up_logging()
     sys.exit(guarded(main))

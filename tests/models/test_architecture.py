@@ -8,11 +8,11 @@ from tests.tiny import SHAPE
 from titanlite.config.schema import Lora, Model
 from titanlite.errors import JobError
 from titanlite.models.architecture import Architecture
+from titanlite.models.parameters import parameters
 from titanlite.models.read_config import read_architecture
 from titanlite.models.rope import rope_frequencies
 from titanlite.models.sizes import SIZES
 from titanlite.models.source import open_model
-from titanlite.models.parameters import parameters
 
 LLAMA = {"model_type": "llama", **SHAPE}
 

@@ -11,8 +11,8 @@ from titanlite.assemble import open_inputs
 from titanlite.errors import JobError
 from titanlite.models import initial
 from titanlite.models.pretrained import base_weights
-from titanlite.models.source import base_fingerprint
 from titanlite.models.shard import Shard
+from titanlite.models.source import base_fingerprint
 from titanlite.training.loading import load_for_inference
 
 NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"

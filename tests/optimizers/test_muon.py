@@ -1,8 +1,8 @@
 import torch
 
 from titanlite.config.schema import Optimizer
-from titanlite.optimizers.muon import Muon
 from titanlite.models.shard import Shard
+from titanlite.optimizers.muon import Muon
 
 
 def test_muon_takes_torchs_steps_with_adamws_update_size():

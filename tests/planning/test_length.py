@@ -4,13 +4,15 @@ import pytest
 
 from titanlite.config.load import job_from
 from titanlite.errors import JobError
-from titanlite.planning.length import with_length
+from titanlite.planning.length import global_batch_size, length_keys
 
 
 def length(rows, ranks=1, **training):
     sections = {"model": {"flavor": "s"}, "validation": {"holdout": 0.1}}
     job = job_from({"training": {"dataset": "c4", **training}, **sections})
-    return with_length(job, ranks, rows, lambda size, epochs: math.ceil(rows * epochs / size))
+    batch = global_batch_size(job.training, ranks, rows)
+    keys = length_keys(job, batch, rows, lambda size, epochs: math.ceil(rows * epochs / size))
+    return job.with_keys(keys)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 64])

@@ -115,8 +115,8 @@ def poison(monkeypatch):
 
     def poisoned(*args):
         calls.append(None)
-        loss, hits = forward(*args)
-        return loss * (torch.nan if len(calls) in bad else 1), hits
+        sums = forward(*args)
+        return sums._replace(loss=sums.loss * (torch.nan if len(calls) in bad else 1))
 
     monkeypatch.setattr(Decoder, "forward", poisoned)
     return bad

@@ -17,8 +17,8 @@ from titanlite.checkpoints import catalog, tensors
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config import schema
 from titanlite.errors import RunError
-from titanlite.parallel.peers import gather
 from titanlite.models.shard import Shard
+from titanlite.parallel.peers import gather
 
 log = logging.getLogger(__name__)
 

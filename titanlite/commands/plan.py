@@ -23,7 +23,7 @@ from titanlite.models.sizes import DEBUG
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.hardware import Hardware, named_hardware
 from titanlite.planning.layouts import given_degrees
-from titanlite.planning.length import with_length
+from titanlite.planning.length import length_keys
 from titanlite.planning.rates import with_measured_rates
 from titanlite.trainium.checks import for_trainium
 
@@ -95,11 +95,13 @@ def _report(plan: Plan, sequences: int | None) -> dict[str, Any]:
     job, count = plan.job, plan.work.sizes(1).model
     training, steps = job.training, job.training.steps
     if sequences is not None:
-        job = with_length(
-            job, 1, sequences, lambda size, epochs: math.ceil(sequences * epochs / size)
-        )
-        steps = job.training.steps
-    step_tokens = (training.global_batch_size or 0) * training.seq_len
+        steps = length_keys(
+            job,
+            plan.global_batch_size,
+            sequences,
+            lambda size, epochs: math.ceil(sequences * epochs / size),
+        )["training.steps"]
+    step_tokens = plan.global_batch_size * training.seq_len
     return {
         "parameters": count.all,
         "trainable_parameters": count.trained,

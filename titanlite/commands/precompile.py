@@ -35,11 +35,10 @@ def _take_steps(job: Job) -> None:
         began, job = time.perf_counter(), setup.job
         trainer = Trainer(setup.inputs, device)
         trainer.load(None)
-        mesh, size = trainer.mesh, job.training.global_batch_size or 0
-        with closing(setup.corpus.batches(size, mesh.data_rank, mesh.data_ranks, None)) as batches:
+        with closing(setup.corpus.batches(*trainer.share, None)) as batches:
             for step in range(1, STEPS + 1):
                 batch = next(batches)
                 if job.validation.enable:
                     trainer.evaluate([batch])
-                trainer.train_step(batch, step, job.optimizer.lr or 0.0)()
+                trainer.train_step(batch, step, job.optimizer.lr)()
         log.info("Compiled every graph of the job in %.0f s.", time.perf_counter() - began)

@@ -8,6 +8,7 @@ For a streamed data set, it stores the tokens that the run's steps will read.
 
 import argparse
 import logging
+import math
 import os
 
 from titanlite.config.schema import Job
@@ -28,22 +29,20 @@ def run(job: Job, args: argparse.Namespace) -> None:
     from titanlite.assemble import open_inputs
     from titanlite.data.corpus import open_corpus
     from titanlite.launcher import rank_count
-    from titanlite.planning.length import with_length
+    from titanlite.planning.layouts import given_degrees
+    from titanlite.planning.length import global_batch_size, length_keys
     from titanlite.watch.summary import show_summary
 
     ranks = args.ranks or (rank_count(job) if os.environ.get("NGPU") else None)
-    layout = job.parallelism
-    data_parallel = (layout.data_parallel_replicate_degree or 1) * (
-        layout.data_parallel_shard_degree or 1
-    )
-    if ranks:
-        data_parallel = max(1, ranks // (layout.tensor_parallel_degree or 1))
+    given = given_degrees(job.parallelism)
+    tensor = given.pop("tensor_parallel_degree", 1)
+    data_parallel = max(1, ranks // tensor) if ranks else math.prod(given.values())
 
     inputs = open_inputs(job)
     corpus = open_corpus(inputs.job, inputs.tokenizer, inputs.architecture.vocab_size)
-    length = with_length(inputs.job, data_parallel, corpus.rows_per_epoch, corpus.steps_for)
-    batch_size, steps = length.training.global_batch_size, length.training.steps
-    assert batch_size and steps
+    batch_size = global_batch_size(inputs.job.training, data_parallel, corpus.rows_per_epoch)
+    length = length_keys(inputs.job, batch_size, corpus.rows_per_epoch, corpus.steps_for)
+    steps = length["training.steps"]
     guessed = not (ranks or job.training.global_batch_size) and job.training.local_batch_size
     if guessed and any(part.source.streaming for part in (*corpus.training, *corpus.validation)):
         log.warning(

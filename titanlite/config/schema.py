@@ -236,6 +236,10 @@ class Schedule(Section):
     min_lr_factor: Share = 0.0
     """The decay ends at this share of the peak rate."""
 
+    def length(self, run_steps: int) -> int:
+        """A schedule without `total_steps` follows the run, also when the run is extended."""
+        return run_steps if self.total_steps is None else self.total_steps
+
 
 class Validation(Section):
     """The loss on held-out data, which is read with the same templates and `seq_len`."""
@@ -440,6 +444,14 @@ class Job(Section):
             name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()
         }
         return self.model_copy(update=changed)
+
+    def with_keys(self, keys: dict[str, Any]) -> "Job":
+        """As `updated`, by dotted name: `job.with_keys({"training.steps": 10})`."""
+        sections: dict[str, dict[str, Any]] = {}
+        for name, value in keys.items():
+            section, key = name.split(".")
+            sections.setdefault(section, {})[key] = value
+        return self.updated(**sections)
 
     def filled(self, **sections: dict[str, Any]) -> "Job":
         """As `updated`, but only for the keys that were left out."""

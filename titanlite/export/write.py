@@ -22,11 +22,11 @@ from titanlite.export import adapter
 from titanlite.export.folder import replacing
 from titanlite.export.rounding import rounded
 from titanlite.export.tokens import TOKEN_IDS, generation_config, save_tokenizer
-from titanlite.models.pretrained import BaseTables, base_weights
-from titanlite.models.source import INDEX, SINGLE_FILE
 from titanlite.models.architecture import EMBEDDING, HEAD
 from titanlite.models.parameters import TOKEN_UPDATES, parameters, token_update_scale
+from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.shard import Shard
+from titanlite.models.source import INDEX, SINGLE_FILE
 from titanlite.run_folder import RunFolder
 
 FILE_BYTES = 2 * 2**30

@@ -1,7 +1,7 @@
 """The head and its cross-entropy, a chunk of tokens at a time, so that full logits never exist."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,46 +79,91 @@ class CrossEntropy:
         it is, or on a sum of it and other terms.
         """
         training = torch.is_grad_enabled()
-        return _Fused.apply(self, labels, first_id, gather, training, *inputs, *weights)
+        return _SummedLoss.apply(_Pass(self, labels, first_id, gather), training, *inputs, *weights)
 
-
-class _Fused(torch.autograd.Function):
-    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        loss: CrossEntropy,
+    def log_probs(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
         labels: Tensor,
-        first_id: int,
-        gather: Gather,
-        training: bool,
-        *factors: Tensor,
+        first_id: int = 0,
+        gather: Gather = _alone,
     ) -> tuple[Tensor, Tensor]:
+        """Each label's log-probability, or 0 if it is skipped, and whether it is the likeliest."""
+        training = torch.is_grad_enabled()
+        return _LogProbs.apply(_Pass(self, labels, first_id, gather), training, *inputs, *weights)
+
+
+class _Pass(NamedTuple):
+    """One pass over the logits of some tokens."""
+
+    kernel: CrossEntropy
+    labels: Tensor
+    first_id: int
+    gather: Gather
+
+    def run(
+        self, factors: Sequence[Tensor], with_gradients: bool, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """Each token's loss, whether it is right, and each factor's gradient for the summed loss.
+
+        With `scales`, the gradients are for the sum of each token's loss times its scale.
+        """
         inputs, weights = factors[: len(factors) // 2], factors[len(factors) // 2 :]
         input_grads: list[list[Tensor]] = [[] for _ in inputs]
         weight_grads: list[Tensor | None] = [None for _ in weights]
         results = []
-        for start in range(0, len(labels), loss.chunk):
-            tokens = slice(start, start + loss.chunk)
+        for start in range(0, len(self.labels), self.kernel.chunk):
+            tokens = slice(start, start + self.kernel.chunk)
             chunks = [x[tokens] for x in inputs]
             logits = sum_of_products(chunks, [weight.T for weight in weights])
             # Detached, a slice has no base, so the compiler does not specialize on its offset.
-            chunk_labels = labels[tokens].detach()
-            results.append(loss.score_chunk(logits, chunk_labels, first_id, gather, training))
-            for i, (chunk, weight) in enumerate(zip(chunks, weights, strict=True)):
-                if training:
-                    input_grads[i].append(sum_of_products([logits], [weight]))
-                if training and weight.requires_grad:
-                    if (so_far := weight_grads[i]) is None:
-                        weight_grads[i] = weight_gradient(logits, chunk, gradient_sum(weight))
-                    else:
-                        so_far.addmm_(logits.T, chunk)
+            where = self.labels[tokens].detach(), self.first_id, self.gather
+            results.append(self.kernel.score_chunk(logits, *where, with_gradients))
+            if scales is not None:
+                logits.mul_(scales[tokens, None])
+            for i, weight in enumerate(weights if with_gradients else []):
+                input_grads[i].append(sum_of_products([logits], [weight]))
+                if (so_far := weight_grads[i]) is not None:
+                    so_far.addmm_(logits.T, chunks[i])
+                elif weight.requires_grad:
+                    weight_grads[i] = weight_gradient(logits, chunks[i], gradient_sum(weight))
             del logits
-        if training:
-            ctx.grads = [*map(torch.cat, input_grads), *weight_grads]
-            ctx.added = any(gradient_sum(weight) is not None for weight in weights)
         losses, hits = map(torch.cat, zip(*results, strict=True))
+        return losses, hits, [*map(torch.cat, input_grads), *weight_grads] if with_gradients else []
+
+
+class _LogProbs(torch.autograd.Function):
+    """The backward pass brings a scale for each token. With frozen weights, the input gradients
+    from the forward pass only need scaling. Otherwise the logits are computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scoring: _Pass, training: bool, *factors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        frozen = not any(weight.requires_grad for weight in factors[len(factors) // 2 :])
+        losses, hits, ctx.grads = scoring.run(factors, with_gradients=training and frozen)
+        ctx.scoring, ctx.factors = scoring, None if frozen else factors
+        ctx.mark_non_differentiable(hits)
+        return -losses, hits
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
+        (grads, factors), ctx.grads, ctx.factors = (ctx.grads, ctx.factors), None, None
+        if factors is not None:
+            return None, None, *ctx.scoring.run(factors, True, -scales)[2]
+        return None, None, *(None if g is None else g.mul_(-scales[:, None]) for g in grads)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scoring: _Pass, training: bool, *factors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        losses, hits, ctx.grads = scoring.run(factors, with_gradients=training)
+        ctx.added = any(gradient_sum(factor) is not None for factor in factors)
         ctx.mark_non_differentiable(hits)
         return losses.sum(), hits
 
@@ -128,4 +173,4 @@ class _Fused(torch.autograd.Function):
         if ctx.added:  # A NaN reaches the other gradients, so that the step is skipped.
             unscaled = (scale == 1) | scale.isnan()
             torch._assert_async(unscaled, "The loss was scaled after its gradient was added.")
-        return (None,) * 5 + tuple(None if grad is None else grad.mul_(scale) for grad in grads)
+        return None, None, *(None if grad is None else grad.mul_(scale) for grad in grads)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from titanlite.models.weight import Init
 from titanlite.models.shard import Shard
+from titanlite.models.weight import Init
 
 BLOCK_VALUES = 2**20
 

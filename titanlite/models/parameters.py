@@ -17,7 +17,9 @@ def parameters(model: Architecture, lora: Lora) -> dict[str, Weight]:
     if adapters is None:
         return {name: part for name, part in parts.items() if isinstance(part, Weight)}
 
-    matrices = {name: part.weight for name, part in parts.items() if isinstance(part, Linear | Table)}
+    matrices = {
+        name: part.weight for name, part in parts.items() if isinstance(part, Linear | Table)
+    }
     adapted, weights = _adapted(list(matrices), adapters.targets, model), {}
     for name, part in parts.items():
         if isinstance(part, Weight):

@@ -1,7 +1,7 @@
 """A job's base weights: checked against the architecture, then read a shard at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -9,11 +9,11 @@ from safetensors import SafetensorError, safe_open
 
 from titanlite.config.schema import Lora
 from titanlite.errors import JobError
-from titanlite.models.initial import draw
-from titanlite.models.source import ModelSource
 from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.initial import draw
 from titanlite.models.parameters import parameters
 from titanlite.models.shard import Shard
+from titanlite.models.source import ModelSource
 
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 TOKENS_AT_ONCE = 8192
@@ -26,7 +26,8 @@ def base_weights(source: ModelSource, seed: int) -> Callable[[str, Shard], None]
     Where the embedding and head have grown, each new token starts at the mean of the old ones.
     """
     if not source.pretrained:
-        return partial(draw, source.architecture, seed)
+        weights = parameters(source.architecture, Lora())
+        return lambda name, shard: draw(weights[name].init, seed, name, shard)
     locations, mean_vector = _locate_weights(source), cache(_mean_vector)
 
     def read(name: str, shard: Shard) -> None:

@@ -112,5 +112,3 @@ def _check_rope(scaling: dict[str, Any], origin: str) -> None:
     llama3 = scaling.get("rope_type") == "llama3"
     if llama3 and scaling["low_freq_factor"] > scaling["high_freq_factor"]:
         raise JobError(f"{origin}: RoPE's low_freq_factor must not exceed its high_freq_factor.")
-
-

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from titanlite.config.schema import Optimizer
+from titanlite.config.resolved import Optimizer
 from titanlite.models.shard import Shard
 
 
@@ -51,7 +51,7 @@ class AdamW:
             lr=lr,
             beta1=self.settings.beta1,
             beta2=self.settings.beta2,
-            weight_decay=self.settings.weight_decay or 0.0,
+            weight_decay=self.settings.weight_decay,
             eps=self.settings.eps,
             amsgrad=False,
             maximize=False,
@@ -101,7 +101,7 @@ def _update(
     new_mean = settings.beta1 * mean + (1 - settings.beta1) * grad
     new_square = settings.beta2 * square + (1 - settings.beta2) * grad * grad
     update = new_mean / mean_bias / ((new_square / square_bias).sqrt() + settings.eps)
-    new_weight = weight - lr * (update + (settings.weight_decay or 0.0) * weight)
+    new_weight = weight - lr * (update + settings.weight_decay * weight)
     for old, new in ((mean, new_mean), (square, new_square), (weight, new_weight)):
         old.copy_(torch.where(skip, old, new))
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from titanlite.config.schema import Optimizer
+from titanlite.config.resolved import Optimizer
 from titanlite.kernels.matmul import sum_of_products
-from titanlite.optimizers.owners import Owners
 from titanlite.models.shard import Shard
+from titanlite.optimizers.owners import Owners
 
 MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
@@ -32,7 +32,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 class Muon:
     def __init__(self, settings: Optimizer, weights: dict[str, Shard]) -> None:
-        self.weight_decay = settings.weight_decay or 0.0
+        self.weight_decay = settings.weight_decay
         self.state = {name: {"momentum": torch.zeros_like(w.local)} for name, w in weights.items()}
         self.owners = Owners(weights)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from titanlite.config.schema import Schedule
+from titanlite.config.resolved import Schedule
 
 _DECAYS = {
     "linear": lambda done: 1 - done,
@@ -12,12 +12,12 @@ _DECAYS = {
 
 
 def warmup_steps(schedule: Schedule, steps: int) -> int:
-    return min(schedule.warmup_steps or 0, schedule.total_steps or steps)
+    return min(schedule.warmup_steps, schedule.length(steps))
 
 
 def learning_rate(peak: float, schedule: Schedule, steps: int, step: int) -> float:
     """At `step`, counted from 1. The decay would end one step after the last, so none is wasted."""
-    total = schedule.total_steps or steps
+    total = schedule.length(steps)
     warmup = warmup_steps(schedule, steps)
     if step <= warmup:
         return peak * step / warmup

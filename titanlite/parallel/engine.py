@@ -1,35 +1,42 @@
-"""From a micro-batch's loss to new weights: what every way of storing the weights shares.
+"""An engine holds the weights and gradients, and turns the gradients into new weights.
 
-Losses and gradients are summed, never averaged, until the step divides them by the trained tokens
-of the whole global batch. That is why no split over ranks or micro-batches changes the result.
+Losses and gradients are summed, never averaged, until the step divides them by the count of the
+whole global batch. That is why no split over ranks or micro-batches changes the result.
 """
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from titanlite.config.schema import Job
+from titanlite.config.resolved import Optimizer, Training
 from titanlite.models.decoder import Decoder
+from titanlite.models.shard import Shard
 from titanlite.optimizers.adamw import AdamW
 from titanlite.optimizers.muon import Muon
 from titanlite.parallel.mesh import Mesh
-from titanlite.models.shard import Shard
+
+
+class EngineSettings(NamedTuple):
+    training: Training
+    optimizer: Optimizer
+    device: torch.device
 
 
 class Engine(ABC):
-    """Takes a model on the meta device, and gives it memory."""
+    """What every way of storing the weights shares. It takes a model on the meta device."""
 
     gradient_copies = 1
     """How many data-parallel ranks get the same part from `gradients`."""
 
-    def __init__(self, model: Decoder, job: Job, mesh: Mesh, device: torch.device) -> None:
-        self.model, self.job, self.mesh, self.device = model, job, mesh, device
-        self.dtype = getattr(torch, job.training.mixed_precision_param or "float32")
-        self.trained = [name for name, role in model.weights.items() if role.trainable]
-        self.updates = torch.zeros((), device=device)  # The steps that were not skipped.
+    def __init__(self, model: Decoder, mesh: Mesh, settings: EngineSettings) -> None:
+        self.model, self.mesh, self.settings, self.device = model, mesh, settings, settings.device
+        self.dtype = getattr(torch, settings.training.mixed_precision_param)
+        self.trained = [name for name, weight in model.weights.items() if weight.trainable]
+        self.updates = torch.zeros((), device=self.device)  # The steps that were not skipped.
 
     @abstractmethod
     def weights(self) -> dict[str, Shard]:
@@ -48,13 +55,13 @@ class Engine(ABC):
 
     @abstractmethod
     def refresh(self) -> None:
-        """The masters have changed: drop the gradients, and renew any copies of the weights."""
+        """Renew any copies of the weights after the masters have changed."""
 
     def tp_shard(self, name: str, local: Tensor, first_row: int = 0) -> Shard:
         """`local` as the rows, from `first_row`, of this TP rank's part of a weight."""
-        role = self.model.weights[name]
-        offset, _ = role.part(self.mesh.tp.rank, self.mesh.tp.degree)
-        return Shard(local, role.shape, (offset[0] + first_row, *offset[1:]))
+        weight = self.model.weights[name]
+        offset, _ = weight.part(self.mesh.tp.rank, self.mesh.tp.degree)
+        return Shard(local, weight.shape, (offset[0] + first_row, *offset[1:]))
 
     def masters(self) -> dict[str, Shard]:
         """The trained weights, as the optimizer updates them."""
@@ -63,7 +70,7 @@ class Engine(ABC):
 
     @cached_property
     def optimizers(self) -> list[AdamW | Muon]:
-        masters, settings = self.masters(), self.job.optimizer
+        masters, settings = self.masters(), self.settings.optimizer
         if settings.name == "AdamW":
             return [AdamW(settings, masters)]
         groups = {name: weight.group for name, weight in self.model.weights.items()}
@@ -81,26 +88,29 @@ class Engine(ABC):
                     state[f"optimizer.{name}.{kind}"] = weights[name].holding(tensor)
         return state
 
-    def total(self, sums: Tensor, squares: Tensor | None = None) -> Tensor:
-        """`sums`, alike on TP ranks, over the data; then `squares` over all. One collective."""
+    def all_reduce(self, sums: Tensor, squares: Tensor | None = None) -> Tensor:
+        """Add up `sums` over the data-parallel ranks, and `squares` over all ranks, at once.
+
+        The ranks of a TP group all have the same `sums`, so each contributes its share.
+        """
         sums = sums / self.mesh.tp.degree  # Every rank runs the same graph, as Trainium needs.
         return self.mesh.sum(sums if squares is None else torch.cat([sums, squares[None]]))
 
     @torch.no_grad()
-    def step(self, lr: float, sums: Tensor) -> Tensor:
+    def clip_and_update(self, lr: float, sums: Tensor) -> Tensor:
         """Average, clip and update, without waiting for the device.
 
-        `sums` starts with this rank's loss and trained tokens. Returns their totals over the job,
+        `sums` starts with this rank's loss and the objective's count. Returns their totals over the job,
         followed by the gradient's norm before clipping.
         """
         grads = self.gradients()
-        totals = self.total(sums, self._sum_copies(grads) / self.gradient_copies)
-        loss, tokens = totals[0], totals[1]
-        norm = totals[-1].sqrt() / tokens.clamp(min=1)
-        skip = ~(norm + loss).isfinite() | (tokens == 0)
-        divisor = tokens
-        if self.job.training.max_norm:
-            divisor = tokens * ((norm + 1e-6) / self.job.training.max_norm).clamp(min=1)
+        totals = self.all_reduce(sums, self._sum_copies(grads) / self.gradient_copies)
+        loss, count = totals[0], totals[1]
+        norm = totals[-1].sqrt() / count.clamp(min=1)
+        skip = ~(norm + loss).isfinite() | (count == 0)
+        divisor = count
+        if self.settings.training.max_norm:
+            divisor = count * ((norm + 1e-6) / self.settings.training.max_norm).clamp(min=1)
         self.updates += ~skip
         self.update(grads, lr, divisor, skip)
         return torch.cat([totals[:-1], norm[None]])

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
-from titanlite.parallel.engine import Engine
-from titanlite.parallel.mesh import Mesh
 from titanlite.models.shard import Shard
+from titanlite.parallel.engine import Engine, EngineSettings
+from titanlite.parallel.mesh import Mesh
 
 
 class FullySharded(Engine):
@@ -19,8 +18,9 @@ class FullySharded(Engine):
     because the last two may be one weight.
     """
 
-    def __init__(self, model: Decoder, job: Job, mesh: Mesh, device: torch.device) -> None:
-        super().__init__(model, job, mesh, device)
+    def __init__(self, model: Decoder, mesh: Mesh, settings: EngineSettings, reshard: str) -> None:
+        """`reshard` is `parallelism.fsdp_reshard_after_forward`."""
+        super().__init__(model, mesh, settings)
         assert mesh.devices is not None
         self.gradient_copies = mesh.replicas
         for weight in model.parameters():
@@ -29,7 +29,7 @@ class FullySharded(Engine):
 
         devices = mesh.devices["replicate", "shard"] if mesh.replicas > 1 else mesh.devices["shard"]
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        self.reshard = job.parallelism.fsdp_reshard_after_forward
+        self.reshard = reshard
         self.units: list[Any] = [*model.model.layers, model]
         for unit in self.units:
             # The backward pass starts with the last block and the root: keep those gathered.
@@ -39,9 +39,9 @@ class FullySharded(Engine):
             fully_shard(unit, mesh=devices, mp_policy=precision, reshard_after_forward=not keep)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        if device.type in ("cuda", "cpu"):  # A CPU gains nothing, but it tests a GPU's path.
+        if self.device.type in ("cuda", "cpu"):  # A CPU gains nothing, but it tests a GPU's path.
             self._gather_on_the_main_stream()
-        model.allocate(device)
+        model.allocate(self.device)
         self.sharded: dict[str, Any] = dict(model.named_parameters())
 
     def _gather_on_the_main_stream(self) -> None:

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from titanlite.config.schema import Parallelism
+from titanlite.config.resolved import Parallelism
 from titanlite.models.tensor_parallel import TensorParallel
 
 
@@ -33,9 +33,9 @@ class Mesh:
 
 def build_mesh(layout: Parallelism, kv_heads: int, device_type: str) -> Mesh:
     replicas, shards, degree = (
-        layout.data_parallel_replicate_degree or 1,
-        layout.data_parallel_shard_degree or 1,
-        layout.tensor_parallel_degree or 1,
+        layout.data_parallel_replicate_degree,
+        layout.data_parallel_shard_degree,
+        layout.tensor_parallel_degree,
     )
     if replicas * shards * degree == 1:
         return Mesh(TensorParallel())

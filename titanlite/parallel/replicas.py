@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
-from titanlite.optimizers.adamw import AdamW
-from titanlite.parallel.engine import Engine
-from titanlite.parallel.mesh import Mesh
 from titanlite.models.shard import Shard
+from titanlite.optimizers.adamw import AdamW
+from titanlite.parallel.engine import Engine, EngineSettings
+from titanlite.parallel.mesh import Mesh
 
 BUCKET_VALUES = 2**26
 ALIGNMENT = 32  # Fused optimizers take a slower path for a gradient that is not aligned.
@@ -72,14 +71,13 @@ class Replicas(Engine):
     def __init__(
         self,
         model: Decoder,
-        job: Job,
         mesh: Mesh,
-        device: torch.device,
+        settings: EngineSettings,
         compiler: Callable[[Any], Any] | None = None,
     ) -> None:
         """With a `compiler`, large weights are updated, cast and cleared in one pass."""
-        super().__init__(model, job, mesh, device)
-        model.to(self.dtype).allocate(device)
+        super().__init__(model, mesh, settings)
+        model.to(self.dtype).allocate(self.device)
         self.gradient_copies = mesh.replicas
         self.stored: dict[str, Tensor] = dict(model.named_parameters())
         # In float32, a parameter is its own master.
@@ -90,7 +88,7 @@ class Replicas(Engine):
         }
         values = sum(self.stored[name].numel() for name in self.trained)
         large = values >= LARGE_WEIGHT * len(self.trained)
-        self.compiler = compiler if large and job.optimizer.name == "AdamW" else None
+        self.compiler = compiler if large and settings.optimizer.name == "AdamW" else None
 
     def weights(self) -> dict[str, Shard]:
         return {name: self.tp_shard(name, tensor.detach()) for name, tensor in self.stored.items()}

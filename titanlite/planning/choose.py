@@ -26,6 +26,18 @@ class Plan:
     strategy: Strategy
     asked: Job
     """The job as it was before planning."""
+    global_batch_size: int
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Every key that a plan decides, by dotted name, whether or not the job left it open."""
+        sections = ("parallelism", "activation_checkpoint", "compile")
+        keys = {
+            f"{name}.{key}": value for name in sections for key, value in getattr(self.job, name)
+        }
+        for key in ("global_batch_size", "local_batch_size", "mixed_precision_param"):
+            keys[f"training.{key}"] = getattr(self.job.training, key)
+        return keys
 
     @property
     def layout(self) -> Layout:
@@ -48,7 +60,7 @@ class Plan:
         """Plan again for other hardware of the same kind, keeping the global batch."""
         work = replace(self.work, hardware=hardware)
         strategy = best_strategy(self._with_same_batch(work))
-        return _as_plan(self.asked, work, strategy, self.job.training.global_batch_size)
+        return _as_plan(self.asked, work, strategy, self.global_batch_size)
 
     def smaller(self) -> "Plan | None":
         """The fastest plan that needs a tenth less memory, or else the smallest.
@@ -57,11 +69,11 @@ class Plan:
         keys leave no smaller plan.
         """
         strategy = best_strategy(self._with_same_batch(with_less_memory(self.work, self.strategy)))
-        plan = _as_plan(self.asked, self.work, strategy, self.job.training.global_batch_size)
+        plan = _as_plan(self.asked, self.work, strategy, self.global_batch_size)
         return plan if plan.memory_gib < self.memory_gib else None
 
     def _with_same_batch(self, work: Workload) -> Workload:
-        batch = {"global_batch_size": self.job.training.global_batch_size}
+        batch = {"global_batch_size": self.global_batch_size}
         return replace(work, job=work.job.updated(training=batch))
 
     def advice(self) -> str:
@@ -95,7 +107,7 @@ def make_plan(
     return _as_plan(job, work, strategy, batch)
 
 
-def _as_plan(asked: Job, work: Workload, strategy: Strategy, global_batch: int | None) -> Plan:
+def _as_plan(asked: Job, work: Workload, strategy: Strategy, global_batch: int) -> Plan:
     planned = _with_strategy(work, strategy)
     choices = {
         f"{section}.{key}": value
@@ -104,7 +116,7 @@ def _as_plan(asked: Job, work: Workload, strategy: Strategy, global_batch: int |
         if value != getattr(getattr(asked, section), key)
     }
     planned = planned.updated(training={"global_batch_size": global_batch})
-    return Plan(planned, choices, work, strategy, asked)
+    return Plan(planned, choices, work, strategy, asked, global_batch)
 
 
 def _with_strategy(work: Workload, strategy: Strategy) -> Job:

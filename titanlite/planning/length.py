@@ -35,18 +35,14 @@ def global_batch_size(
     return batch if batch <= most else 1 << (most.bit_length() - 1)
 
 
-def with_length(
-    job: Job,
-    data_parallel: int,
-    sequences_per_epoch: int | None,
-    steps_for: Callable[[int, float], int],
-) -> Job:
-    """Fill in the global batch, the steps, the warm-up and the steps between validations.
+def length_keys(
+    job: Job, batch: int, sequences_per_epoch: int | None, steps_for: Callable[[int, float], int]
+) -> dict[str, int]:
+    """The steps, the warm-up and the steps between validations, for a global batch of `batch`.
 
-    `sequences_per_epoch` is None for a stream. `steps_for(global_batch_size, epochs)` gives
-    the number of steps that those epochs take.
+    `sequences_per_epoch` is None for a stream. `steps_for(batch, epochs)` gives the number of
+    steps that those epochs take.
     """
-    batch = global_batch_size(job.training, data_parallel, sequences_per_epoch)
     steps, epochs = job.training.steps, job.training.epochs
     if epochs and sequences_per_epoch is not None:
         in_epochs = max(1, steps_for(batch, epochs))
@@ -55,8 +51,9 @@ def with_length(
         log.warning("training.epochs has no effect: a stream's length is unknown.")
     if steps is None:
         raise JobError("The data is a stream, whose length is unknown. Set training.steps.")
-    warmup = round(WARMUP_SHARE * (job.lr_scheduler.total_steps or steps))
-    return job.updated(training={"global_batch_size": batch, "steps": steps}).filled(
-        lr_scheduler={"warmup_steps": warmup},
-        validation={"freq": max(1, steps // VALIDATIONS) if job.validation.enable else None},
-    )
+    keys = {"training.global_batch_size": batch, "training.steps": steps}
+    if job.lr_scheduler.warmup_steps is None:
+        keys["lr_scheduler.warmup_steps"] = round(WARMUP_SHARE * job.lr_scheduler.length(steps))
+    if job.validation.enable and job.validation.freq is None:
+        keys["validation.freq"] = max(1, steps // VALIDATIONS)
+    return keys

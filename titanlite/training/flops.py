@@ -1,15 +1,17 @@
-"""The work in a batch, counted as torchtitan does, less what is not done."""
+"""A batch's FLOPs, counted as torchtitan counts them, but without the work that we skip."""
+
+from collections import Counter
 
 import numpy as np
 
 from titanlite.data.batch import IGNORE, PADDING, Batch
-from titanlite.models.architecture import Architecture
-from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.architecture import EMBEDDING, HEAD, Architecture
 from titanlite.models.weight import Weight
 
 
 class FlopCounter:
-    """6 for each trained parameter and token, 4 for a frozen one; the head on trained tokens."""
+    """A token costs 6 FLOPs for each trained parameter and 4 for each frozen one. Only the trained
+    tokens go through the head."""
 
     def __init__(self, model: Architecture, table: dict[str, Weight]) -> None:
         costs = {name: p.numel * (6 if p.trainable else 4) for name, p in table.items()}
@@ -17,16 +19,17 @@ class FlopCounter:
         if model.tie_word_embeddings:
             self.head += costs[f"{EMBEDDING}.weight"]
         self.body = sum(c for name, c in costs.items() if not name.startswith((EMBEDDING, HEAD)))
-        self.pair = 12 * model.num_attention_heads * model.head_dim
-        self.windows = model.windows
+        # For each window, the FLOPs of one query and one key in all the blocks that have it.
+        self.pair: Counter[int | None] = Counter()
+        for block in model.blocks:
+            self.pair[block.window] += round(12 * block.activations(1).queries)
 
     def __call__(self, batch: Batch) -> float:
         positions = batch.positions[batch.examples != PADDING]
-        # torchtitan counts an example's whole square of scores: twice the causal triangle.
-        pairs = sum(
-            self.windows.count(window)
-            * int((2 * np.minimum(positions, window - 1 if window else positions) + 1).sum())
-            for window in set(self.windows)
-        )
+        attention = 0
+        for window, flops in self.pair.items():
+            earlier = np.minimum(positions, window - 1) if window else positions
+            # torchtitan counts an example's whole square of scores: twice the causal triangle.
+            attention += flops * int((2 * earlier + 1).sum())
         trained = int((batch.labels != IGNORE).sum())
-        return float(self.body * len(positions) + self.head * trained + self.pair * pairs)
+        return float(self.body * len(positions) + self.head * trained + attention)

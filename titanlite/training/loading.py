@@ -14,8 +14,8 @@ from titanlite.export import adapter
 from titanlite.models.decoder import Decoder
 from titanlite.models.dither import dither
 from titanlite.models.initial import draw
-from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.parameters import TOKEN_UPDATES, parameters
+from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.shard import Shard
 from titanlite.models.tensor_parallel import TensorParallel
 from titanlite.trainium.detect import find_trainium
@@ -34,7 +34,7 @@ def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None)
             if name.endswith(TOKEN_UPDATES):
                 _load_token_updates(inputs, name, trained.pop(name), saved)
             elif ".lora_" in name:
-                draw(inputs.architecture, job.debug.seed, name, shard)
+                draw(table[name].init, job.debug.seed, name, shard)
             else:
                 read_base(name, shard)
                 if name in trained and job.model.pretrained and _computes_in_bfloat16(job, shard):

@@ -4,15 +4,13 @@ Adapters on the projections cannot tell apart two tokens whose vectors are alike
 also trains the vectors of such tokens, in the embedding and in the head.
 """
 
-from dataclasses import replace
-
 import torch
 
 from titanlite.assemble import Inputs, with_trained_tokens
 from titanlite.data.corpus import Corpus
 from titanlite.export.tokens import encoders
-from titanlite.models.pretrained import BaseTables
 from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.pretrained import BaseTables
 
 # Tokens that are never seen all get the same updates, so their vectors in the head end up alike.
 # For `<|im_end|>`, the distance to the nearest other vector is 0.014 of its norm in SmolLM2-135M,
@@ -22,16 +20,16 @@ TWIN_DISTANCE = 0.05
 BLANK_NORM = 1e-3
 
 
-def with_new_tokens(inputs: Inputs, corpus: Corpus) -> Inputs:
-    """Add those tokens to `lora.token_ids`. A run that has a checkpoint keeps its list."""
+def tokens_to_train(inputs: Inputs, corpus: Corpus) -> list[int]:
+    """`lora.token_ids` with those tokens added. A run that has a checkpoint keeps its list."""
     job = inputs.job
     if inputs.resumes or not (job.lora.enabled and job.model.pretrained and corpus.added_input_ids):
-        return inputs
+        return job.lora.token_ids
     tables = BaseTables(inputs.source, job.debug.seed)
     found = {*job.lora.token_ids, *_custom_tokens(inputs, corpus.added_label_ids)}
     found |= _unreadable(tables, [token for token in corpus.added_input_ids if token not in found])
     found |= _unwritable(tables, [token for token in corpus.added_label_ids if token not in found])
-    return replace(inputs, job=with_trained_tokens(job, inputs.architecture, found))
+    return with_trained_tokens(job, inputs.architecture, found).lora.token_ids
 
 
 def _custom_tokens(inputs: Inputs, ids: list[int]) -> set[int]:

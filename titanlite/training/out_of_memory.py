@@ -28,10 +28,10 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in MESSAGES)
 
 
-def fallback_plan(plan: Plan, error: Exception) -> Plan | None:
-    """The plan to try after `error`, or None if the run must stop. It may raise `RestartRanks`."""
+def fallback_plan(plan: Plan) -> Plan | None:
+    """The plan to try next, or None if the run must stop. It may raise `RestartRanks`."""
     hardware = plan.work.hardware
-    if not is_out_of_memory(error) or hardware.kind not in ("cuda", "cpu"):
+    if hardware.kind not in ("cuda", "cpu"):
         return None  # On Trainium, another plan would take many minutes to compile.
     if (smaller := plan.smaller()) is None:
         return None

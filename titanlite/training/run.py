@@ -1,4 +1,4 @@
-"""A run in its folder: claiming it, resuming from it, saving to it and handing back the model."""
+"""A run in its folder: claiming it, resuming from it, saving to it and exporting the model."""
 
 import logging
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from typing import Any
 from titanlite.checkpoints import catalog
 from titanlite.checkpoints.identity import READING_VERSION, changed_by_upgrade
 from titanlite.checkpoints.store import Checkpoints
+from titanlite.config.resolved import ResolvedJob
 from titanlite.config.write import job_toml
 from titanlite.errors import JobError
 from titanlite.export.write import export, export_type, is_exported
-from titanlite.parallel.peers import host_group
+from titanlite.parallel.peers import Peers, host_group
 from titanlite.run_folder import RunFolder
-from titanlite.training.history import Progress
+from titanlite.training.metrics import Progress
 from titanlite.training.setup import Setup
 from titanlite.training.summary import summary, upgrade_notice
 from titanlite.training.trainer import Trainer
@@ -26,8 +27,8 @@ STATE_BYTES = 12  # For each trained value: its master and AdamW's two moments.
 
 
 class Run:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.job, self.peers = setup, setup.job, setup.peers
+    def __init__(self, setup: Setup, peers: Peers) -> None:
+        self.setup, self.peers = setup, peers
         self.folder = RunFolder(self.job)
         self.saved = catalog.find(self.folder.checkpoints)
         self.progress = Progress()
@@ -46,11 +47,15 @@ class Run:
         self.checkpoints = Checkpoints(self.folder.checkpoints, settings, group, self._described())
 
     @property
+    def job(self) -> ResolvedJob:
+        return self.setup.job
+
+    @property
     def finished(self) -> bool:
-        return self.progress.step >= (self.job.training.steps or 0)
+        return self.progress.step >= self.job.training.steps
 
     def announce(self) -> None:
-        """The last checks, `job.toml` and the summary."""
+        """Make the last checks, write `job.toml` and show the summary."""
         job, count = self.job, self.setup.plan.work.sizes(1).model
         if self.saved and not self.saved.has_optimizer:
             raise JobError(
@@ -85,7 +90,7 @@ class Run:
         self.checkpoints.save(step, state, progress, validation_loss, last=last)
         self.saved_step = step
 
-    def hand_back(self) -> None:
+    def export_final(self) -> None:
         """Wait for the last save, and export it unless that has been done."""
         self.checkpoints.wait()
         # The other ranks stay, because a launcher may stop all ranks once one has exited.
@@ -113,13 +118,12 @@ class Run:
 
 
 @contextmanager
-def claimed(setup: Setup) -> Iterator[Run]:
+def claimed(setup: Setup, peers: Peers) -> Iterator[Run]:
     """Every rank enters; rank 0 holds the folder's lock for all."""
-    peers = setup.peers
     with ExitStack() as stack:
         claim = RunFolder(setup.job).claim(setup.identity, setup.corpus.compare)
         peers.on_leader(lambda: stack.enter_context(claim))
-        run = Run(setup)
+        run = Run(setup, peers)
         if run.saved and (notice := upgrade_notice(setup, run.saved, run.upgraded)):
             log.warning("%s", notice)
         try:

@@ -1,4 +1,8 @@
-"""Everything that is settled and checked before a device is touched or a weight is loaded."""
+"""From a job as it was written to one that can train. No weight is loaded here.
+
+The job travels one way. `open_inputs` pins what the model and an earlier checkpoint decide. The
+data and the plan then each give their keys, and `resolve` fills them in.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -6,20 +10,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from titanlite.assemble import Inputs, open_inputs
+from titanlite.assemble import Inputs, ResolvedInputs, open_inputs
 from titanlite.checkpoints.identity import identity as identity_of
+from titanlite.config.resolved import ResolvedJob, resolve
 from titanlite.config.schema import Job
 from titanlite.data.corpus import Corpus, open_corpus
 from titanlite.devices import Device, find_hardware, open_device
 from titanlite.errors import JobError, RunError
 from titanlite.launch.ranks import Rank, find_rank
 from titanlite.models.source import base_fingerprint
+from titanlite.objectives import objective_named
 from titanlite.parallel.peers import Peers
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.layouts import check_layout
-from titanlite.planning.length import with_length
+from titanlite.planning.length import length_keys
 from titanlite.planning.rates import with_measured_rates
-from titanlite.training.new_tokens import with_new_tokens
+from titanlite.training.new_tokens import tokens_to_train
 from titanlite.training.out_of_memory import after_restarts, is_out_of_memory
 from titanlite.trainium.checks import for_trainium
 
@@ -28,70 +34,73 @@ log = logging.getLogger(__name__)
 ESTIMATE_ERROR = 1.1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Setup:
-    inputs: Inputs
-    """Its job has every key filled in."""
+    inputs: ResolvedInputs
     corpus: Corpus
     plan: Plan
     identity: dict[str, Any]
-    peers: Peers
+    """The settings and fingerprints that a resumed run must keep."""
 
     @property
-    def job(self) -> Job:
+    def job(self) -> ResolvedJob:
         return self.inputs.job
 
-    def switch_to(self, plan: Plan, device: Device) -> None:
-        """Use another layout, micro-batch and recomputation for the next `Trainer`."""
-        device.job = self.job.updated(
-            parallelism=plan.job.parallelism.model_dump(),
-            activation_checkpoint=plan.job.activation_checkpoint.model_dump(),
-            training={"local_batch_size": plan.job.training.local_batch_size},
-        )
-        self.plan, self.inputs = plan, replace(self.inputs, job=device.job)
+    def with_plan(self, plan: Plan) -> "Setup":
+        """The same run with another layout, micro-batch size or recomputation."""
+        inputs = replace(self.inputs, job=resolve(self.job, plan.keys))
+        return replace(self, inputs=inputs, plan=plan)
 
 
 @contextmanager
 def on_device(job: Job, training: bool = True) -> Iterator[tuple[Setup, Device]]:
     """Set this rank up and join the others. Nothing before the joining has a time limit."""
     rank = find_rank()
-    inputs, corpus, plan, identity = _settle(job, rank, training)
-    device = open_device(inputs.job, rank)
+    setup = _set_up(job, rank, training)
+    device = open_device(setup.job, rank)
     with device.running():
-        setup = Setup(inputs, corpus, plan, identity, Peers(job.comm.init_timeout_seconds))
-        setup.switch_to(after_restarts(_shared_plan(plan, setup.peers)), device)
-        _check_agreement(setup.peers.gather(setup.plan.choices | identity))
+        setup = setup.with_plan(after_restarts(_shared_plan(setup.plan, device.peers)))
+        _check_agreement(device.peers.gather(setup.plan.choices | setup.identity))
         try:
             yield setup, device
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise RunError(f"The device ran out of memory. {setup.plan.advice()}") from None
+            raise out_of_memory_error(setup.plan) from None
 
 
-def _settle(job: Job, rank: Rank, training: bool) -> tuple[Inputs, Corpus, Plan, dict[str, Any]]:
-    """The cheap checks come first, then the data, and the weights' download last."""
-    hardware = with_measured_rates(find_hardware(job, rank=rank))
-    inputs = open_inputs(job)
+def out_of_memory_error(plan: Plan) -> RunError:
+    return RunError(f"The device ran out of memory. {plan.advice()}")
+
+
+def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
+    """The cheap checks come first, then the data, and the download of the weights last."""
+    hardware = with_measured_rates(find_hardware(written, rank=rank))
+    objective_named(written.objective.name)
+    inputs = open_inputs(written)
     job, model = for_trainium(inputs.job, hardware), inputs.architecture
     check_layout(job.parallelism, model, hardware)
 
     corpus = open_corpus(job, inputs.tokenizer, model.vocab_size)
-    plan = make_plan(corpus.pinned(job), model, hardware, corpus.rows_per_epoch)
-    job = with_length(plan.job, 1, corpus.rows_per_epoch, corpus.steps_for)
-    inputs = replace(inputs, job=job)
+    plan = make_plan(job, model, hardware, corpus.rows_per_epoch)
+    length = length_keys(job, plan.global_batch_size, corpus.rows_per_epoch, corpus.steps_for)
     if training:
         _check_fit(plan)
-    inputs = with_new_tokens(inputs, corpus)
-    tokenizer = inputs.tokenizer.fingerprint if inputs.tokenizer else None
-    identity = identity_of(
-        inputs.job,
-        model,
+    tokens = {"lora.token_ids": tokens_to_train(inputs, corpus)}
+    resolved = resolve(corpus.pinned(job), plan.keys | length | tokens)
+    identity = _identity(resolved, inputs, corpus)
+    resolved_inputs = ResolvedInputs(resolved, inputs.source, inputs.tokenizer, inputs.resumes)
+    return Setup(resolved_inputs, corpus, plan, identity)
+
+
+def _identity(job: ResolvedJob, inputs: Inputs, corpus: Corpus) -> dict[str, Any]:
+    return identity_of(
+        job,
+        inputs.architecture,
         data=corpus.fingerprint,
-        tokenizer=tokenizer,
+        tokenizer=inputs.tokenizer.fingerprint if inputs.tokenizer else None,
         base=base_fingerprint(inputs.source),
     )
-    return inputs, corpus, plan, identity
 
 
 def _shared_plan(plan: Plan, peers: Peers) -> Plan:

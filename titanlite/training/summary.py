@@ -2,7 +2,8 @@
 
 from titanlite.checkpoints.catalog import Saved
 from titanlite.config.keys import shown
-from titanlite.config.schema import Job, Schedule
+from titanlite.config.resolved import ResolvedJob, Schedule
+from titanlite.config.schema import Lora
 from titanlite.optimizers.schedule import learning_rate, warmup_steps
 from titanlite.training.setup import Setup
 
@@ -16,12 +17,12 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
         name += f", from {job.checkpoint.initial_load_path}"
     elif not job.model.pretrained:
         name += ", random weights"
-    warmup = warmup_steps(schedule, training.steps or 0)
+    warmup = warmup_steps(schedule, training.steps)
     trained = "all" if count.trained == count.all else f"{count.trained:,} of them"
     lines = {
         "Job": job.job.description,
         "Model": f"{name.strip()}: {count.all:,} parameters, {trained} trained",
-        "LoRA": _lora(job),
+        "LoRA": _lora(job.lora),
         **setup.corpus.summary(),
         "Steps": f"{training.steps:,}, each a batch of {training.global_batch_size:,} x "
         f"{training.seq_len:,} tokens, seed {job.debug.seed}"
@@ -69,20 +70,19 @@ def upgrade_notice(setup: Setup, saved: Saved, upgraded: list[str]) -> str | Non
     return text
 
 
-def _lora(job: Job) -> str:
-    lora = job.lora
-    if not lora.enabled:
+def _lora(lora: Lora) -> str:
+    if (adapters := lora.adapters) is None:
         return ""
-    settings = f"rank {lora.rank}, alpha {lora.alpha:g}, dropout {lora.dropout or 0:g}"
+    settings = f"rank {adapters.rank}, alpha {adapters.alpha:g}, dropout {adapters.dropout:g}"
     start = f", from {lora.adapter}" if lora.adapter else ""
     count = len(lora.token_ids)
     tokens = f"; also trains the embeddings of {count:,} tokens" if count else ""
-    return f"{settings}, on {', '.join(lora.targets or [])}{start}{tokens}"
+    return f"{settings}, on {', '.join(adapters.targets)}{start}{tokens}"
 
 
-def _resuming(job: Job, saved: Saved) -> str:
-    old, peak = saved.progress["job"], job.optimizer.lr or 0.0
-    old_steps, steps = old["training"]["steps"], job.training.steps or 0
+def _resuming(job: ResolvedJob, saved: Saved) -> str:
+    old, peak = saved.progress["job"], job.optimizer.lr
+    old_steps, steps = old["training"]["steps"], job.training.steps
     if old_steps == steps:
         return f"from step {saved.step:,}"
     before = learning_rate(peak, Schedule(**old["lr_scheduler"]), old_steps, saved.step)

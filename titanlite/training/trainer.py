@@ -1,44 +1,66 @@
-"""A model on its devices: loading it, one optimizer step, and scoring."""
+"""A model on its devices: loading it, taking one optimizer step, and validating."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from titanlite.assemble import Inputs
+from titanlite.assemble import ResolvedInputs
 from titanlite.checkpoints.catalog import Saved
 from titanlite.checkpoints.store import load
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.corpus import Corpus
-from titanlite.devices import Device, Reading
+from titanlite.devices import Device
 from titanlite.kernels.float8 import quantize
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.models import float8
 from titanlite.models.decoder import Decoder, MicroBatch
 from titanlite.models.recompute import wrap_blocks
+from titanlite.objectives import objective_named
+from titanlite.objectives.base import Sums
 from titanlite.planning.memory import loss_chunk
 from titanlite.training.flops import FlopCounter
 from titanlite.training.loading import load_weights
 from titanlite.training.micro_batches import micro_batches
 
 
+class StepTotals(NamedTuple):
+    """One step's sums over all ranks."""
+
+    loss: float
+    count: float
+    """What the objective's loss and metrics are divided by."""
+    tokens: float
+    flops: float
+    grad_norm: float
+    """Of the mean gradient, before clipping."""
+    metrics: dict[str, float]
+
+
+# Waits for a step. Returns its totals, and the `time.perf_counter()` at which it ended.
+PendingStep = Callable[[], tuple[StepTotals, float]]
+
+
 @dataclass(frozen=True)
 class Score:
     loss: float
-    tokens: int
+    count: int
+    """What the loss is a mean over: by default, the trained tokens."""
     accuracy: float | None
-    """The share of examples with every trained token right."""
+    """The share of examples in which every trained token is right."""
+    metrics: dict[str, float]
 
 
 class Trainer:
-    def __init__(self, inputs: Inputs, device: Device) -> None:
-        """The weights have no values until `load`."""
-        job, architecture = device.job, inputs.architecture
+    def __init__(self, inputs: ResolvedInputs, device: Device) -> None:
+        """The weights have no values until `load` is called."""
+        job, architecture = inputs.job, inputs.architecture
         self.inputs, self.job, self.device = inputs, job, device
-        self.mesh = device.mesh(architecture)
+        self.mesh = device.mesh(job.parallelism, architecture)
         self.model = Decoder(architecture, job.lora, self.mesh.tp)
         compiled = job.compile.components if job.compile.enable else []
         compiler = device.compile if "model" in compiled else None
@@ -46,86 +68,104 @@ class Trainer:
         self.cast_ahead = in_float8 if self.mesh.shards == 1 else []
         self.quantize = compiler(quantize) if compiler else quantize
         wrap_blocks(self.model, job.activation_checkpoint, compiler, device.recompute)
-        self.engine = device.engine(self.model, self.mesh)
+        self.engine = device.engine(self.model, self.mesh, job)
         self.flops = FlopCounter(architecture, self.model.weights)
+        self.windows = architecture.windows
 
+        self.objective = objective_named(job.objective.name)()
+        self.metric_names: list[str] = []
         chunk = loss_chunk(device.kind, self.mesh.tp.degree, architecture.vocab_size)
-        self.objective = CrossEntropy(chunk)
+        self.loss_kernel = CrossEntropy(chunk)
         if "loss" in compiled:
             varying = device.scored_multiple is not None
-            self.objective.compile(lambda function: device.compile(function, varying))
+            self.loss_kernel.compile(lambda function: device.compile(function, varying))
+
+    @property
+    def share(self) -> tuple[int, int, int]:
+        """This rank's share of each batch: the global size, its data rank, and their number."""
+        return self.job.training.global_batch_size, self.mesh.data_rank, self.mesh.data_ranks
 
     def load(self, saved: Saved | None, with_optimizer: bool = False) -> None:
-        """The checkpoint's weights, or with none the initial ones. A rank reads only its shards."""
+        """Load the checkpoint's weights, or else the initial ones. A rank reads only its shards."""
         load_weights(self.inputs, self.engine.weights(), saved)
-        if saved and with_optimizer:
-            state = self.engine.state()
-            load(saved, {key: state[key] for key in state if key.startswith("optimizer.")})
-            self.engine.updates.fill_(saved.progress["updates"])
+        if with_optimizer:
+            state = self.engine.state()  # This allocates it, so step 1 needs as much as any other.
+            if saved:
+                load(saved, {key: state[key] for key in state if key.startswith("optimizer.")})
+                self.engine.updates.fill_(saved.progress["updates"])
         with self.device.watching("loading"):
             self.engine.refresh()
             self.device.flush()
         float8.quantize_weights(self.cast_ahead, self.quantize)
 
-    def train_step(self, batch: Batch, step: int, lr: float) -> Reading:
-        """Queue a step. Reads as the job's summed loss, trained tokens, tokens, FLOPs and norm."""
-        # Dropout follows from the step, so a checkpoint needs no random state.
+    def train_step(self, batch: Batch, step: int, lr: float) -> PendingStep:
+        """Queue a step on the device, without waiting for it."""
+        # Dropout is seeded from the step, so a checkpoint needs no random state.
         entropy = [self.job.debug.seed, step, self.device.rank.rank]
         self.device.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         with self.device.watching("training", step):
-            return self._step(batch, lr)
+            sums = self._forward_and_backward(batch)
+            work = np.array([(batch.examples != PADDING).sum(), self.flops(batch)], np.float32)
+            totals = self.engine.clip_and_update(lr, torch.cat([sums, self.device.put(work)]))
+            float8.quantize_weights(self.cast_ahead, self.quantize)
+            self.device.flush()
+            read = self.device.read(totals)
 
-    def _step(self, batch: Batch, lr: float) -> Reading:
-        count = math.ceil(len(batch.input_ids) / (self.job.training.local_batch_size or 1))
-        # As data: under XLA, a constant would give the first micro-batch a graph of its own.
-        loss = self.device.put(np.zeros(1, np.float32))
+        def wait() -> tuple[StepTotals, float]:
+            (loss, count, *metrics, tokens, flops, norm), finished = read()
+            named = dict(zip(self.metric_names, metrics, strict=True))
+            return StepTotals(loss, count, tokens, flops, norm, named), finished
+
+        return wait
+
+    def _forward_and_backward(self, batch: Batch) -> Tensor:
+        """Accumulate the gradients. Returns this rank's summed loss, count and metrics."""
+        count = math.ceil(len(batch.input_ids) / self.job.training.local_batch_size)
+        parts = []
         for number, (micro_batch, _) in enumerate(self._cut(batch), 1):
             self.engine.begin_micro_batch(last=number == count)
-            part, _ = self.model(micro_batch, self.objective)
-            self.engine.backward(part, last=number == count)
-            loss += part.detach()
+            sums = self.model(micro_batch, self.objective, self.loss_kernel)
+            self.engine.backward(sums.loss, last=number == count)
+            parts.append(self._stacked(sums))
             self.device.flush()
-        trained, tokens = (batch.labels != IGNORE).sum(), (batch.examples != PADDING).sum()
-        counts = self.device.put(np.array([trained, tokens, self.flops(batch)], np.float32))
-        totals = self.engine.step(lr, torch.cat([loss, counts]))
-        float8.quantize_weights(self.cast_ahead, self.quantize)
-        self.device.flush()
-        return self.device.read(totals)
+        return torch.stack(parts).sum(0)
 
     def validate(self, corpus: Corpus) -> Score:
-        rows, mesh = self.job.training.global_batch_size or 0, self.mesh
-        score = self.evaluate(corpus.validation_batches(rows, mesh.data_rank, mesh.data_ranks))
+        score = self.evaluate(corpus.validation_batches(*self.share))
         return score if corpus.has_answers else replace(score, accuracy=None)
 
     def evaluate(self, batches: Iterable[Batch]) -> Score:
-        with torch.no_grad(), self.device.watching("validation"):
-            return self._score(batches)
-
-    def _score(self, batches: Iterable[Batch]) -> Score:
         self.model.eval()
-        sums = np.zeros(4)  # The loss, trained tokens, examples, and examples with a wrong token.
-        for batch in batches:
-            results = []
-            for micro_batch, examples in self._cut(batch):
-                loss, hits = self.model(micro_batch, self.objective)
-                results.append((loss, hits, micro_batch.labels, examples))
-                self.device.flush()
-            sums += sum(_tally(*result) for result in results)
+        with torch.no_grad(), self.device.watching("validation"):
+            mine = np.sum([self._score(batch) for batch in batches], axis=0, dtype=np.float64)
+            totals = self.engine.all_reduce(self.device.put(mine.astype(np.float32)))
+            self.device.flush()
+            loss, count, *metrics, examples, wrong = totals.tolist()
         self.model.train()
-        totals = self.engine.total(self.device.put(sums.astype(np.float32)))
-        self.device.flush()
-        loss_sum, tokens, scored, wrong = totals.tolist()
-        count = int(np.nan_to_num(tokens))  # A graph that is only compiled gives any value.
-        return Score(loss_sum / max(tokens, 1), count, 1 - wrong / max(scored, 1))
+        divisor = max(count, 1)
+        means = {name: sum / divisor for name, sum in zip(self.metric_names, metrics, strict=True)}
+        count = int(np.nan_to_num(count))  # A graph that is only compiled gives any value.
+        return Score(loss / divisor, count, 1 - wrong / max(examples, 1), means)
+
+    def _score(self, batch: Batch) -> np.ndarray:
+        """The objective's sums, the number of examples, and how many have a wrong token."""
+        queued = []
+        for micro_batch, examples in self._cut(batch):
+            sums = self.model(micro_batch, self.objective, self.loss_kernel)
+            queued.append((self._stacked(sums), sums.correct, micro_batch.labels, examples))
+            self.device.flush()
+        results = []
+        for stacked, correct, labels, examples in queued:
+            trained = labels.cpu().numpy() != IGNORE
+            wrong = trained & ~correct.cpu().numpy()
+            results.append([*stacked.tolist(), len({*examples[trained]}), len({*examples[wrong]})])
+        return np.sum(results, axis=0)
+
+    def _stacked(self, sums: Sums) -> Tensor:
+        self.metric_names = list(sums.metrics)
+        values = sums.loss, sums.count, *sums.metrics.values()
+        return torch.stack([value.detach().float() for value in values])
 
     def _cut(self, batch: Batch) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        rows, windows = self.job.training.local_batch_size or 1, self.inputs.architecture.windows
-        return micro_batches(batch, rows, windows, self.mesh.tp.degree, self.device)
-
-
-def _tally(loss: Tensor, hits: Tensor, labels: Tensor, examples: np.ndarray) -> np.ndarray:
-    trained = labels.cpu().numpy() != IGNORE
-    wrong = trained & ~hits.cpu().numpy()
-    return np.array(
-        [loss.item(), trained.sum(), len({*examples[trained]}), len({*examples[wrong]})]
-    )
+        size = self.job.training.local_batch_size
+        return micro_batches(batch, size, self.windows, self.mesh.tp.degree, self.device)

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from titanlite.config.schema import Parallelism
-from titanlite.parallel.mesh import Mesh
+from titanlite.config.resolved import Parallelism
 from titanlite.models.tensor_parallel import TensorParallel
+from titanlite.parallel.mesh import Mesh
 
 os.environ.setdefault("NXD_LOG_LEVEL", "error")  # It logs a great deal, to standard output.
 # It imports Transformers if it can, for features that we do not use, and fails on version 5.
@@ -51,7 +51,7 @@ class LibraryMesh(Mesh):
 
 def library_mesh(layout: Parallelism, cores_per_rank: int) -> Mesh:
     """The library assigns ranks to groups. For some degrees, a TP group is not consecutive."""
-    degree = layout.tensor_parallel_degree or 1
+    degree = layout.tensor_parallel_degree
     parallel_state.destroy_model_parallel()  # An earlier job in this process may have set it up.
     parallel_state.initialize_model_parallel(degree, lnc_size=cores_per_rank)
     tp = LibraryTensorParallel(parallel_state.get_tensor_model_parallel_rank(), degree)

@@ -12,7 +12,7 @@ import torch_neuronx
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from titanlite.config.schema import Job
+from titanlite.config.resolved import ResolvedJob
 from titanlite.devices import Device, Reading
 from titanlite.kernels.attention import Attend, Masked, WholeRows, first_visible
 from titanlite.launch.ranks import Rank
@@ -26,7 +26,7 @@ class NeuronDevice(Device):
     kind = backend = compiler = "neuron"
     scored_multiple = None
 
-    def __init__(self, job: Job, rank: Rank) -> None:
+    def __init__(self, job: ResolvedJob, rank: Rank) -> None:
         super().__init__(job, rank)
         self.torch = torch.device(self.kind)  # Joining the process group picks this rank's core.
         started: list[Any] = []
@@ -45,8 +45,8 @@ class NeuronDevice(Device):
 
     def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
         # Ignore `span`. It varies with the data, and each value would compile a graph.
-        seq_len = self.job.training.seq_len
-        if not self.job.data.isolate_documents and (window or seq_len) >= seq_len:
+        seq_len = self.seq_len
+        if not self.isolates and (window or seq_len) >= seq_len:
             return WholeRows(seq_len)
         return _Recomputed(self.put(first_visible(positions, window)), seq_len)
 

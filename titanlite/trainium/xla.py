@@ -24,7 +24,7 @@ from torch_xla.debug import metrics
 from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 from torch_xla.utils.checkpoint import checkpoint
 
-from titanlite.config.schema import Job
+from titanlite.config.resolved import Parallelism, ResolvedJob
 from titanlite.devices import Device, Reading
 from titanlite.errors import JobError
 from titanlite.kernels.attention import Attend, Masked, first_visible
@@ -32,7 +32,7 @@ from titanlite.launch.ranks import Rank
 from titanlite.models.architecture import Architecture
 from titanlite.models.decoder import Decoder
 from titanlite.models.modules import Module
-from titanlite.parallel.engine import Engine
+from titanlite.parallel.engine import Engine, EngineSettings
 from titanlite.parallel.mesh import Mesh
 from titanlite.trainium.checks import FLASH_MULTIPLE
 from titanlite.trainium.compiler import CompileLog, short_compiler_errors
@@ -52,7 +52,7 @@ class XlaDevice(Device):
     runs_ahead = True
     scored_multiple = None
 
-    def __init__(self, job: Job, rank: Rank) -> None:
+    def __init__(self, job: ResolvedJob, rank: Rank) -> None:
         super().__init__(job, rank)
         # `init_method="xla://"` would do this too, but its store listens on every interface.
         if rank.local_world_size > 1:
@@ -80,38 +80,38 @@ class XlaDevice(Device):
         with short_compiler_errors(), super().running():
             yield
 
-    def mesh(self, model: Architecture) -> Mesh:
-        training = self.job.training
+    def mesh(self, layout: Parallelism, model: Architecture) -> Mesh:
         self.flash = (
             self.on_chip
-            and not self.job.data.isolate_documents
-            and training.seq_len % FLASH_MULTIPLE == 0
-            and training.mixed_precision_param == "bfloat16"
+            and not self.isolates
+            and self.seq_len % FLASH_MULTIPLE == 0
+            and self.bfloat16
             and model.head_dim <= FLASH_HEAD_SIZE
         )
         if not self.uses_library:
-            return super().mesh(model)
+            return super().mesh(layout, model)
         from titanlite.trainium.library import library_mesh
 
-        degree = self.job.parallelism.tensor_parallel_degree or 1
+        degree = layout.tensor_parallel_degree
         if self.on_chip and (model.vocab_size % degree or model.intermediate_size % degree):
             log.warning(
                 "parallelism.tensor_parallel_degree = %d cuts the vocabulary or the MLP unevenly, "
                 "so ranks compile different graphs, which Neuron's runtime may not accept.",
                 degree,
             )
-        return library_mesh(self.job.parallelism, self.cores)
+        return library_mesh(layout, self.cores)
 
-    def engine(self, model: Decoder, mesh: Mesh) -> Engine:
+    def engine(self, model: Decoder, mesh: Mesh, job: ResolvedJob) -> Engine:
+        settings = EngineSettings(job.training, job.optimizer, self.torch)
         if not self.uses_library:
-            return ZeroOne(model, self.job, mesh, self.torch, _zero_of_one_rank)
+            return ZeroOne(model, mesh, settings, _zero_of_one_rank)
         from titanlite.trainium.library import library_zero
 
-        return ZeroOne(model, self.job, mesh, self.torch, library_zero)
+        return ZeroOne(model, mesh, settings, library_zero)
 
     def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
         # Ignore `span`. It varies with the data, and each value would compile a graph.
-        seq_len = self.job.training.seq_len
+        seq_len = self.seq_len
         if self.flash and (window or seq_len) >= seq_len:
             from titanlite.trainium.library import Flash
 

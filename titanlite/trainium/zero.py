@@ -7,11 +7,10 @@ import torch
 import torch_xla
 from torch import Tensor
 
-from titanlite.config.schema import Job
 from titanlite.models.decoder import Decoder
-from titanlite.parallel.engine import Engine
-from titanlite.parallel.mesh import Mesh
 from titanlite.models.shard import Shard
+from titanlite.parallel.engine import Engine, EngineSettings
+from titanlite.parallel.mesh import Mesh
 
 
 class ZeroOne(Engine):
@@ -26,12 +25,12 @@ class ZeroOne(Engine):
     def __init__(
         self,
         model: Decoder,
-        job: Job,
         mesh: Mesh,
-        device: torch.device,
+        settings: EngineSettings,
         make_zero: Callable[[Sequence[Tensor]], Any],
     ) -> None:
-        super().__init__(model, job, mesh, device)
+        super().__init__(model, mesh, settings)
+        device = self.device
         model.to(self.dtype).allocate(torch.device("cpu"))
         backbone = model.to(device).model
         backbone.frequencies = backbone.frequencies.to(device)
