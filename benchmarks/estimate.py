@@ -2,7 +2,7 @@
 
 python benchmarks/estimate.py [RUN ...] [--kernels] [--checkout FOLDER]
 
-It takes a Python with a CUDA build of torch, and no GPU. Its speeds are estimates, not measurements.
+It takes a Python with a CUDA build of torch, and no GPU. Its speeds are only estimates.
 """
 
 import argparse

@@ -247,7 +247,7 @@ def _own_gpu(local_rank: int) -> torch.device:
 
 
 def _use_expandable_segments() -> None:
-    """They leave fewer gaps in a GPU's memory, so that plans hold. AMD's driver has hung on them."""
+    """They leave fewer gaps in memory, so that plans hold. AMD's driver has hung on them."""
     if torch.version.hip or os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         return
     # Each variable warns or is ignored in some release, and this call was renamed in torch 2.10.

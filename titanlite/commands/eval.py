@@ -49,7 +49,7 @@ def _score(job: Job, args: argparse.Namespace) -> None:
     if device.rank.rank:
         return
     perplexity = math.exp(min(score.loss, 700))
-    result = {"loss": score.loss, "perplexity": perplexity, "tokens": score.count, **score.metrics}
+    result = {"loss": score.loss, "perplexity": perplexity, "tokens": score.items, **score.metrics}
     if score.accuracy is not None:
         result["accuracy"] = score.accuracy
     lines = (f"{name:12}{round(value, 4):,}" for name, value in result.items())

@@ -59,4 +59,5 @@ class ResolvedJob(schema.Job):
 
 def resolve(job: schema.Job, keys: dict[str, Any]) -> ResolvedJob:
     """The job with `keys`, by dotted name, which must fill all that it has left open."""
-    return ResolvedJob(**{name: dict(section) for name, section in job.with_keys(keys)})
+    sections = {name: dict(section) for name, section in job.with_keys(keys)}
+    return ResolvedJob.model_validate(sections)

@@ -50,7 +50,7 @@ class PerExample:
 
 
 class WholeRows:
-    """Plain causal attention, for examples that all have one length: the vendor's fastest kernel."""
+    """Plain causal attention, in the vendor's fastest kernel, for examples of one length."""
 
     KERNELS = (
         SDPBackend.CUDNN_ATTENTION,

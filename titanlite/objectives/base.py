@@ -12,16 +12,16 @@ class Sums(NamedTuple):
     """One micro-batch's result. Nothing in it is averaged.
 
     The loop adds these up over the micro-batches and the ranks of a step, and divides once by
-    `count`. That is why the way a batch is split does not change the result.
+    `items`. That is why the way a batch is split does not change the result.
     """
 
     loss: Tensor
-    count: Tensor
-    """What the loss is a mean over, such as the trained tokens."""
+    items: Tensor
+    """How many things the loss is a sum over, such as trained tokens."""
     correct: Tensor
     """For each scored token, whether the model got it right. Validation's accuracy uses it."""
     metrics: dict[str, Tensor]
-    """More sums, which are divided by `count` and logged. Always return the same names."""
+    """More sums, which are divided by `items` and logged. Always return the same names."""
 
 
 class Objective(ABC):

@@ -100,8 +100,8 @@ class Engine(ABC):
     def clip_and_update(self, lr: float, sums: Tensor) -> Tensor:
         """Average, clip and update, without waiting for the device.
 
-        `sums` starts with this rank's loss and the objective's count. Returns their totals over the job,
-        followed by the gradient's norm before clipping.
+        `sums` starts with this rank's loss and the number to divide it by. Returns the totals
+        over all ranks, followed by the gradient's norm before clipping.
         """
         grads = self.gradients()
         totals = self.all_reduce(sums, self._sum_copies(grads) / self.gradient_copies)

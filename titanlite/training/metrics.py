@@ -77,7 +77,7 @@ class Metrics:
         seconds, hardware = finished - self.since, self.hardware
         speed, work = self.tokens / seconds, self.flops / seconds / hardware.count
         means = {
-            name: total / totals.count if totals.count else None
+            name: total / totals.items if totals.items else None
             for name, total in {"loss": totals.loss, **totals.metrics}.items()
         }
         record = {

@@ -32,7 +32,7 @@ class StepTotals(NamedTuple):
     """One step's sums over all ranks."""
 
     loss: float
-    count: float
+    items: float
     """What the objective's loss and metrics are divided by."""
     tokens: float
     flops: float
@@ -48,8 +48,8 @@ PendingStep = Callable[[], tuple[StepTotals, float]]
 @dataclass(frozen=True)
 class Score:
     loss: float
-    count: int
-    """What the loss is a mean over: by default, the trained tokens."""
+    items: int
+    """How many things the loss is a mean over: by default, the trained tokens."""
     accuracy: float | None
     """The share of examples in which every trained token is right."""
     metrics: dict[str, float]
@@ -112,14 +112,14 @@ class Trainer:
             read = self.device.read(totals)
 
         def wait() -> tuple[StepTotals, float]:
-            (loss, count, *metrics, tokens, flops, norm), finished = read()
+            (loss, items, *metrics, tokens, flops, norm), finished = read()
             named = dict(zip(self.metric_names, metrics, strict=True))
-            return StepTotals(loss, count, tokens, flops, norm, named), finished
+            return StepTotals(loss, items, tokens, flops, norm, named), finished
 
         return wait
 
     def _forward_and_backward(self, batch: Batch) -> Tensor:
-        """Accumulate the gradients. Returns this rank's summed loss, count and metrics."""
+        """Accumulate the gradients. Returns this rank's summed loss, items and metrics."""
         count = math.ceil(len(batch.input_ids) / self.job.training.local_batch_size)
         parts = []
         for number, (micro_batch, _) in enumerate(self._cut(batch), 1):
@@ -137,15 +137,17 @@ class Trainer:
     def evaluate(self, batches: Iterable[Batch]) -> Score:
         self.model.eval()
         with torch.no_grad(), self.device.watching("validation"):
-            mine = np.sum([self._score(batch) for batch in batches], axis=0, dtype=np.float64)
+            mine = np.stack([self._score(batch) for batch in batches]).sum(0)
             totals = self.engine.all_reduce(self.device.put(mine.astype(np.float32)))
             self.device.flush()
-            loss, count, *metrics, examples, wrong = totals.tolist()
+            loss, items, *metrics, examples, wrong = totals.tolist()
         self.model.train()
-        divisor = max(count, 1)
-        means = {name: sum / divisor for name, sum in zip(self.metric_names, metrics, strict=True)}
-        count = int(np.nan_to_num(count))  # A graph that is only compiled gives any value.
-        return Score(loss / divisor, count, 1 - wrong / max(examples, 1), means)
+        divisor = max(items, 1)
+        means = {
+            name: each / divisor for name, each in zip(self.metric_names, metrics, strict=True)
+        }
+        items = int(np.nan_to_num(items))  # A graph that is only compiled gives any value.
+        return Score(loss / divisor, items, 1 - wrong / max(examples, 1), means)
 
     def _score(self, batch: Batch) -> np.ndarray:
         """The objective's sums, the number of examples, and how many have a wrong token."""
@@ -163,7 +165,7 @@ class Trainer:
 
     def _stacked(self, sums: Sums) -> Tensor:
         self.metric_names = list(sums.metrics)
-        values = sums.loss, sums.count, *sums.metrics.values()
+        values = sums.loss, sums.items, *sums.metrics.values()
         return torch.stack([value.detach().float() for value in values])
 
     def _cut(self, batch: Batch) -> Iterator[tuple[MicroBatch, np.ndarray]]:

@@ -64,7 +64,7 @@ class KernelList(TorchDispatchMode):
     def _triton(self, kernel, arguments):
         named = dict(zip(kernel.triton_meta["signature"], arguments, strict=False))
         name = kernel.inductor_meta["kernel_name"]
-        # A kernel that gathers or scatters touches only one value of a tensor for each of its loads.
+        # A kernel that gathers or scatters touches only one value for each of its loads.
         points = prod(value for key, value in named.items() if key.endswith("numel"))
         most = (
             points * max(1, kernel.inductor_meta.get("num_load", 1)) if "xnumel" in named else inf
