@@ -236,10 +236,10 @@ def test_a_disk_too_small_for_the_run_is_refused(monkeypatch, settings, saved, c
     for step in saved:
         run(job, step)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=checkpoints * 400))
-    RunFolder(job).check_disk(400, 100)
-    RunFolder(job.updated(checkpoint={"enable": False})).check_disk(10**9, 10**9)
+    RunFolder(job).check_disk(job.training.steps, 400, 100)
+    RunFolder(job.updated(checkpoint={"enable": False})).check_disk(job.training.steps, 10**9, 10**9)
     with pytest.raises(JobError, match="keep_latest_k"):
-        RunFolder(job).check_disk(401, 100)
+        RunFolder(job).check_disk(job.training.steps, 401, 100)
 
 
 @pytest.mark.parametrize(

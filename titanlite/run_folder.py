@@ -155,11 +155,11 @@ class RunFolder:
                 "that, and run the same command again."
             ) from None
 
-    def check_disk(self, checkpoint_bytes: int, export_bytes: int) -> None:
+    def check_disk(self, steps: int, checkpoint_bytes: int, export_bytes: int) -> None:
         """Refuse a run whose checkpoints and export would fill the disk."""
         settings, folder = self.job.checkpoint, self.checkpoints
         existing = catalog.steps_in(folder)
-        latest, steps = max(existing, default=0), self.job.training.steps or 0
+        latest = max(existing, default=0)
         if not settings.enable or latest >= steps:
             return
         to_save = math.ceil(steps / settings.interval) - latest // settings.interval

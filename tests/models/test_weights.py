@@ -10,6 +10,7 @@ from tests.tiny import reference_model, tiny_job
 from titanlite.assemble import open_inputs
 from titanlite.errors import JobError
 from titanlite.models import initial
+from titanlite.models.weight import Init
 from titanlite.models.pretrained import base_weights
 from titanlite.models.shard import Shard
 from titanlite.models.source import base_fingerprint
@@ -109,8 +110,8 @@ def test_any_box_of_a_random_weight_is_that_part_of_the_whole(tmp_path, monkeypa
     monkeypatch.setattr(initial, "BLOCK_VALUES", 100)
     model = edited(tmp_path, lambda w: None).architecture
     whole, other = torch.empty(50, 30), torch.empty(50, 30)
-    initial.draw(model, 3, "a.weight", Shard.whole(whole))
-    initial.draw(model, 3, "b.weight", Shard.whole(other))
+    initial.draw(Init("normal", model.initializer_range), 3, "a.weight", Shard.whole(whole))
+    initial.draw(Init("normal", model.initializer_range), 3, "b.weight", Shard.whole(other))
     assert len(torch.cat([whole, other]).unique(dim=0)) == 100
     assert whole.std() == pytest.approx(0.02, rel=0.1)
 
@@ -118,5 +119,5 @@ def test_any_box_of_a_random_weight_is_that_part_of_the_whole(tmp_path, monkeypa
     for _ in range(50):
         (top, bottom), (left, right) = (sorted(draw.choices(range(n + 1), k=2)) for n in (50, 30))
         shard = Shard(torch.empty(bottom - top, right - left), (50, 30), (top, left))
-        initial.draw(model, 3, "a.weight", shard)
+        initial.draw(Init("normal", model.initializer_range), 3, "a.weight", shard)
         assert torch.equal(shard.local, whole[shard.box])

@@ -18,5 +18,8 @@ from titanlite.optimizers.schedule import learning_rate
     ids=str,
 )
 def test_the_rate_warms_up_holds_and_decays(settings, rates):
-    ours = [learning_rate(1.0, Schedule(**settings), 6, step) for step in range(1, 7)]
+    ours = [
+        learning_rate(1.0, Schedule(**{"warmup_steps": 0} | settings), 6, step)
+        for step in range(1, 7)
+    ]
     assert ours == pytest.approx(rates, abs=1e-4)

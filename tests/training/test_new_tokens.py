@@ -21,7 +21,7 @@ from tests.training.test_against_transformers import assert_follows
 from titanlite.assemble import open_inputs
 from titanlite.config.load import load_job
 from titanlite.data.corpus import open_corpus
-from titanlite.training.new_tokens import with_new_tokens
+from titanlite.training.new_tokens import tokens_to_train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -51,7 +51,7 @@ def extend_tokenizer(folder):
 def found_tokens():
     inputs = open_inputs(load_job("job.toml"))
     corpus = open_corpus(inputs.job, inputs.tokenizer, inputs.architecture.vocab_size)
-    return with_new_tokens(inputs, corpus).job.lora.token_ids
+    return tokens_to_train(inputs, corpus)
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -38,18 +38,19 @@ def identity(job: Job, architecture: Architecture, **fingerprints: str | None) -
 
     Logging, the layout and paths are left out. Files count by the fingerprints of their content.
     """
-    fields = architecture.model_dump(mode="json", include=set(Architecture.model_fields))
+    fields = architecture.model_dump(mode="json", include=set(type(architecture).model_fields))
     counted: dict[str, Any] = {
         "training": {"seq_len", "global_batch_size", "max_norm", "steps"},
         "data": {"shuffle", "isolate_documents", "truncate"},
         "validation": {"holdout"},
         "lora": {"rank", "alpha", "dropout"} if job.lora.enabled else {"rank"},
+        "objective": True,
         "optimizer": True,
         "lr_scheduler": True,
         "debug": {"seed"},
     }
     keys = _dotted({"model.config": fields, **job.model_dump(include=counted)})
-    keys["lora.targets"] = sorted(set(job.lora.targets or ())) if job.lora.enabled else []
+    keys["lora.targets"] = sorted(set(adapters.targets)) if (adapters := job.lora.adapters) else []
     keys["data.mix.weight"] = [part.weight for part in job.data.mix]
     for key, folder, name in [
         ("lora.adapter", job.lora.adapter, "adapter_model.safetensors"),

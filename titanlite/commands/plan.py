@@ -95,12 +95,11 @@ def _report(plan: Plan, sequences: int | None) -> dict[str, Any]:
     job, count = plan.job, plan.work.sizes(1).model
     training, steps = job.training, job.training.steps
     if sequences is not None:
-        steps = length_keys(
-            job,
-            plan.global_batch_size,
-            sequences,
-            lambda size, epochs: math.ceil(sequences * epochs / size),
-        )["training.steps"]
+
+        def steps_for(size: int, epochs: float) -> int:
+            return math.ceil(sequences * epochs / size)
+
+        steps = length_keys(job, plan.global_batch_size, sequences, steps_for)["training.steps"]
     step_tokens = plan.global_batch_size * training.seq_len
     return {
         "parameters": count.all,

@@ -77,11 +77,7 @@ def _can_fit(work: Workload) -> bool:
 
 
 def _changed(work: Workload, change: Change) -> Workload:
-    job = work.job
-    for name, value in change.items():
-        section, key = name.split(".")
-        job = job.updated(**{section: {key: value}})
-    return replace(work, job=job, _sizes={})
+    return replace(work, job=work.job.with_keys(change), _sizes={})
 
 
 def _as_overrides(change: Change) -> str:

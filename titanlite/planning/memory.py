@@ -8,7 +8,6 @@ FSDP2's collectives for the embedding and the head, or the update. The largest p
 import math
 from typing import NamedTuple
 
-from titanlite.config.schema import PROJECTIONS
 from titanlite.planning.workload import Strategy, Workload
 
 GIB = 2**30
@@ -128,37 +127,33 @@ def _phases(work: Workload, strategy: Strategy, fsdp: bool) -> list[Phase]:
 
 def _block_bytes(work: Workload, tensor: int) -> BlockBytes:
     model, lora, size = work.model, work.job.lora, work.value_bytes
-    width, ffn = model.hidden_size, model.intermediate_size / tensor
-    queries = model.num_attention_heads * model.head_dim / tensor
-    keys = max(model.num_key_value_heads / tensor, 1) * model.head_dim
+    block, width, adapters = work.activations(tensor), model.hidden_size, lora.adapters
     residual = width / tensor  # Sequence parallelism.
     eager = not work.compiles("model")
     plain_cpu = eager and work.hardware.kind == "cpu"
 
     # A projection keeps its input if it, or its adapter, is trained.
-    inputs = {("q", "k", "v"): width, ("o",): queries, ("gate", "up"): width, ("down",): ffn}
-    targets = {
-        target.rpartition(".")[2].removesuffix("_proj") for target in lora.targets or PROJECTIONS
-    }
-    if lora.enabled:
+    inputs, low_rank = block.inputs, 0
+    if adapters:
+        targets = {target.rpartition(".")[2] for target in adapters.targets}
         inputs = {names: values for names, values in inputs.items() if targets & set(names)}
-    dropout = bool(lora.enabled and lora.dropout)
+        low_rank = adapters.rank * len(targets)
+    dropout = bool(adapters and adapters.dropout)
     kept = sum(inputs.values()) * (size + dropout * (size if plain_cpu else 1))
-    if ("o",) in inputs and not (dropout or plain_cpu):  # Attention already keeps this tensor.
-        kept -= size * queries
+    if ("o_proj",) in inputs and not (dropout or plain_cpu):  # Attention already keeps this tensor.
+        kept -= size * block.queries
 
     # On a CPU a norm is a chain of float32 operators. It keeps two of their results if trained.
-    normed = 2 * residual + model.qk_norm * (queries + keys)
-    kept += normed * (4 * (2 - lora.enabled) if plain_cpu else size)
-    outputs = size * (2 * queries + 2 * keys + 2 * ffn + (lora.rank or 0) * len(targets))
-    kept += outputs + eager * size * ffn  # The compiler recomputes SiLU.
+    kept += block.normalized * (4 * (2 - lora.enabled) if plain_cpu else size)
+    outputs = size * (block.results + low_rank)
+    kept += outputs + eager * size * block.activated  # The compiler recomputes the activation.
     # Without the compiler, `op` also keeps the results that the backward pass does not need.
     matmuls = outputs + size * (residual + 2 * width + (tensor > 1) * 2 * residual)
     if not eager:
         matmuls = outputs + size * 2 * residual
-    backward = size * (2 * ffn + residual)
+    backward = size * (2 * block.activated + residual)
     if work.hardware.kind in ("neuron", "xla") and work.job.data.isolate_documents:
-        backward += MASKED_SCORE_BYTES * queries / model.head_dim
+        backward += MASKED_SCORE_BYTES * block.heads
     return BlockBytes(size * residual, kept, matmuls, backward)
 
 

@@ -55,22 +55,20 @@ def _compute_seconds(work: Workload, strategy: Strategy) -> float:
     model, rates, tensor = work.model, work.rates, strategy.layout.tensor
     whole, block, _ = work.sizes(tensor)
     layers, seq_len = model.num_hidden_layers, work.job.training.seq_len
-    queries = model.num_attention_heads * model.head_dim / tensor
-    keys = max(model.num_key_value_heads / tensor, 1) * model.head_dim
+    each = work.activations(tensor)
 
     # FLOPs for each token. A matmul runs forward, for its input's gradient, and for its weight's.
     embedding = model.vocab_size * model.hidden_size / tensor * (not model.tie_word_embeddings)
     multiplied = whole.all - embedding  # A table that is only looked up takes no matmul.
     flops = 2 * (2 * multiplied + min(whole.trained, multiplied) + strategy.recomputed * block.all)
     # Causal attention takes 2 * seq_len * queries forward, and 2.5 times as many backward.
-    flops += 2 * seq_len * queries * (3.5 * layers + strategy.recomputed)
+    flops += 2 * seq_len * each.queries * (3.5 * layers + strategy.recomputed)
 
-    activations = (3 * model.intermediate_size + 4 * model.hidden_size) / tensor + queries + keys
+    activations = 3 * each.activated + 4 * model.hidden_size / tensor + each.queries + each.keys
     values = ELEMENTWISE_ACCESSES * activations * (2 * layers + strategy.recomputed)
     if strategy.keeps_only_matmuls and work.compiles("model"):
         # The norms are read and written again. SwiGLU is fused with its own backward kernel.
-        normed = 2 * model.hidden_size / tensor + model.qk_norm * (queries + keys)
-        values += layers * (2 * normed + model.intermediate_size / tensor)
+        values += layers * (2 * each.normalized + each.activated)
     elif strategy.keeps_only_matmuls:
         values += layers * ELEMENTWISE_ACCESSES * activations
     moved = values * work.value_bytes

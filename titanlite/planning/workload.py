@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from titanlite.config.schema import Job
 from titanlite.models.architecture import Architecture
+from titanlite.models.layers import Activations
 from titanlite.models.parameters import parameters
 from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import Layout
@@ -57,6 +58,7 @@ class Workload:
     hardware: Hardware
     sequences_per_epoch: int | None = None
     _sizes: dict[int, ModelSizes] = field(default_factory=dict, repr=False)
+    _activations: dict[int, Activations] = field(default_factory=dict, repr=False)
 
     @property
     def value_bytes(self) -> int:
@@ -69,13 +71,20 @@ class Workload:
 
     @cached_property
     def rates(self) -> Rates:
-        return sustained_rates(self.hardware, self.job.training.mixed_precision_param or "float32")
+        return sustained_rates(self.hardware, "bfloat16" if self.value_bytes == 2 else "float32")
 
     def compiles(self, component: str) -> bool:
         settings = self.job.compile
         return self.hardware.kind == "xla" or bool(
             settings.enable and component in settings.components
         )
+
+    def activations(self, tensor_degree: int) -> Activations:
+        """Of the block that has the most."""
+        if tensor_degree not in self._activations:
+            each = (block.activations(tensor_degree) for block in set(self.model.blocks))
+            self._activations[tensor_degree] = max(each, key=lambda found: found.results)
+        return self._activations[tensor_degree]
 
     def sizes(self, tensor_degree: int) -> ModelSizes:
         if tensor_degree not in self._sizes:

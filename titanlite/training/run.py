@@ -64,7 +64,8 @@ class Run:
                 "job.dump_folder, to train on from its weights."
             )
         wide = job.lora.enabled or export_type(self.setup.inputs) == "float32"
-        self.folder.check_disk(STATE_BYTES * count.trained, (4 if wide else 2) * count.trained)
+        sizes = STATE_BYTES * count.trained, (4 if wide else 2) * count.trained
+        self.folder.check_disk(job.training.steps, *sizes)
         text = job_toml(job, self.setup.plan.choices)
         self.folder.write_job_file(text)
         if job.job.print_config:

@@ -26,7 +26,7 @@ def for_trainium(job: Job, hardware: Hardware) -> Job:
 
 def _faults(job: Job, hardware: Hardware) -> list[str]:
     faults = []
-    degree, seq_len = job.parallelism.tensor_parallel_degree or 1, job.training.seq_len
+    degree, seq_len = job.parallelism.tensor_parallel_degree, job.training.seq_len
     on_xla = hardware.kind == "xla"
     if os.environ.get(COMPILE_ONLY[hardware.kind]) == "1" and job.checkpoint.enable:
         faults.append(
@@ -37,7 +37,7 @@ def _faults(job: Job, hardware: Hardware) -> list[str]:
         faults.append("model.converters asks for float8, which Trainium jobs lack. Remove it.")
     if on_xla and job.optimizer.name == "Muon":
         faults.append('optimizer.name = "Muon" does not run on the xla device. Use "AdamW".')
-    if seq_len % degree:
+    if degree and seq_len % degree:
         faults.append(
             f"training.seq_len = {seq_len} is split over parallelism.tensor_parallel_degree = "
             f"{degree} ranks, so it must be a multiple of that: {seq_len + -seq_len % degree}."
