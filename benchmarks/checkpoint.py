@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from titanlite.checkpoints.catalog import find
-from titanlite.checkpoints.store import Checkpoints, load
 from titanlite.config.schema import Checkpoint
 from titanlite.models.shard import Shard
+from titanlite.run.checkpoints.catalog import find
+from titanlite.run.checkpoints.store import Checkpoints, load
 
 TENSORS = 600  # About as many as a 24-layer model has, with AdamW's state.
 

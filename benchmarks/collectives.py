@@ -92,15 +92,15 @@ def settings(layout: str, micro_batches: int) -> dict:
 
 
 def titanlite_step(sections: dict, micro_batches: int):
-    from titanlite.assemble import ResolvedInputs
+    from titanlite.backends.device import Device
     from titanlite.config.load import job_from
     from titanlite.config.resolved import resolve
     from titanlite.data.batch import Batch
-    from titanlite.devices import Device
     from titanlite.launch.ranks import Rank
     from titanlite.models.source import open_model
     from titanlite.parallel.peers import Peers
-    from titanlite.training.trainer import Trainer
+    from titanlite.run.inputs import ResolvedInputs
+    from titanlite.run.trainer import Trainer
 
     sections["training"]["dataset"] = "python_docs"
     job = job_from(sections | {"model": {"flavor": "debugmodel", "config": MODEL}})

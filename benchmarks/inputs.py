@@ -12,8 +12,8 @@ from titanlite.config.load import job_from
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import training_sources
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.models.read_config import read_architecture
-from titanlite.tokenizers.load import load_tokenizer
 
 FIRST_PLAIN_TOKEN = 300  # Above the byte tokenizer's special tokens, which a peer might mask.
 

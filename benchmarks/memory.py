@@ -21,19 +21,20 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from titanlite.assemble import ResolvedInputs
+from titanlite.backends.device import Device
+from titanlite.backends.gpu import Gpu
+from titanlite.backends.hardware import Hardware, named_hardware
 from titanlite.config.load import load_job
 from titanlite.config.resolved import resolve
 from titanlite.data.batch import Batch
-from titanlite.devices import Device, Gpu
-from titanlite.kernels.attention import WholeRows
+from titanlite.kernels.attention import EqualLengths
 from titanlite.launch.ranks import Rank
 from titanlite.models.decoder import Decoder
 from titanlite.models.source import open_model
 from titanlite.parallel.mesh import build_mesh
 from titanlite.planning.choose import make_plan
-from titanlite.planning.hardware import Hardware, named_hardware
-from titanlite.training.trainer import Trainer
+from titanlite.run.inputs import ResolvedInputs
+from titanlite.run.trainer import Trainer
 
 BASE = Path(__file__).parent.parent / "train_configs" / "debug_model.toml"
 
@@ -140,7 +141,7 @@ class StandIn(Device):
         return build_mesh(layout, model.num_key_value_heads, "cpu")
 
     def attention(self, positions, window, span):
-        return WholeRows(self.seq_len)
+        return EqualLengths(self.seq_len)
 
 
 def plan_of(case):

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.data.workers import process_count
-from titanlite.tokenizers.load import load_tokenizer
 
 # The mean number of characters in a text of each shape.
 SHAPES = {"documents": 2500, "short": 60, "chat": 800, "one-document": 10**6, "small-files": 1000}

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
+from titanlite.backends.hardware import named_hardware
 from titanlite.config.load import load_job
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
-from titanlite.planning.hardware import named_hardware
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):

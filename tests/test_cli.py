@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.config.conftest import SMALLEST
-from titanlite import cli, commands
+from titanlite import arguments, cli, commands
 from titanlite.config.keys import KEYS
 from titanlite.errors import RunError
 
@@ -65,7 +65,7 @@ def test_overrides_and_a_commands_options_mix_in_any_order(job_file, monkeypatch
     assert cli.main(["plan", *words]) == 0
     assert (seen.job.data.text, seen.job.compile.enable, seen.job.debug.seed) == ("a b", True, 3)
     assert seen.args.json
-    assert cli.rank_main(["--job.config-file", job_file, *seen.args.overrides]) == seen.job
+    assert arguments.rank_main(["--job.config-file", job_file, *seen.args.overrides]) == seen.job
 
 
 def test_a_missing_job_file_is_a_short_message(capsys):
@@ -81,7 +81,7 @@ def test_a_run_that_fails_has_status_one(capsys):
     def fail():
         raise RunError("The disk is full.")
 
-    assert cli.guarded(fail) == 1
+    assert arguments.guarded(fail) == 1
     assert capsys.readouterr().err == "error: The disk is full.\n"
 
 
@@ -98,7 +98,7 @@ def test_one_process_gives_the_job_files_notices(job_file, capsys, monkeypatch, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    cli.rank_main([job_file, "--validation.freq=3"])
+    arguments.rank_main([job_file, "--validation.freq=3"])
     logging.getLogger("titanlite.config").setLevel(logging.NOTSET)
     cli.set_up_logging()
     assert bool(capsys.readouterr().err) == shown

@@ -14,6 +14,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from titanlite.backends.trainium.environment import neuron_environment
 from titanlite.config.schema import Job
 from titanlite.errors import RestartRanks
 from titanlite.launch.ranks import (
@@ -27,7 +28,6 @@ from titanlite.launch.ranks import (
 )
 from titanlite.launch.slurm import refuse_one_node_of_many
 from titanlite.launch.workers import reporting_to_launcher, run_workers
-from titanlite.trainium.environment import neuron_environment
 from titanlite.watch.console import console, set_up_logging
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def rank_count(job: Job) -> int:
     """`$NGPU` if it is set, else one rank for each accelerator, else one."""
     if count := requested_rank_count():
         return count
-    from titanlite.devices import count_devices
+    from titanlite.backends.choose import count_devices
 
     return count_devices(job.job.device)
 
@@ -84,6 +84,6 @@ def _run_ranks(job: Job, command: list[str], count: int) -> int:
 
 
 if __name__ == "__main__":
-    from titanlite.cli import guarded, rank_main
+    from titanlite.arguments import guarded, rank_main
 
     sys.exit(guarded(lambda: print(rank_count(rank_main()))))

@@ -14,19 +14,19 @@ from titanlite.optimizers.schedule import learning_rate
 from titanlite.watch.monitor import Monitor
 
 if TYPE_CHECKING:  # torch is imported only once the job file has been checked.
+    from titanlite.backends.device import Device
     from titanlite.data.batch import Batch
-    from titanlite.devices import Device
-    from titanlite.training.run import Run
-    from titanlite.training.trainer import Trainer
+    from titanlite.run.run import Run
+    from titanlite.run.trainer import Trainer
 
 log = logging.getLogger("titanlite.train")
 
 
 def train(job: Job) -> int:
     """Train as one rank, from the folder's latest checkpoint if any. Returns the exit status."""
-    from titanlite.training.out_of_memory import fallback_plan, is_out_of_memory, release_memory
-    from titanlite.training.run import claimed
-    from titanlite.training.setup import on_device, out_of_memory_error
+    from titanlite.run.out_of_memory import fallback_plan, is_out_of_memory, release_memory
+    from titanlite.run.run import claimed
+    from titanlite.run.setup import on_device, out_of_memory_error
 
     with on_device(job) as (setup, device), claimed(setup, device.peers) as run:
         if run.finished:
@@ -50,7 +50,7 @@ def train(job: Job) -> int:
 
 
 def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
-    from titanlite.training.trainer import Trainer
+    from titanlite.run.trainer import Trainer
 
     trainer = Trainer(run.setup.inputs, device)
     trainer.load(run.saved, with_optimizer=True)
@@ -74,7 +74,7 @@ def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:
 
     That error is returned, so that the steps before it are saved.
     """
-    from titanlite.training.metrics import Metrics
+    from titanlite.run.metrics import Metrics
     from titanlite.watch.profiling import profiled
 
     job, corpus, device, progress = run.job, run.setup.corpus, trainer.device, run.progress
@@ -134,7 +134,7 @@ def _next_batch(batches: Iterator["Batch"]) -> tuple["Batch | None", JobError | 
 
 
 if __name__ == "__main__":
-    from titanlite.cli import guarded, rank_main
+    from titanlite.arguments import guarded, rank_main
     from titanlite.launcher import run_as_rank
     from titanlite.watch.console import set_up_logging
 

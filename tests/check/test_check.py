@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from titanlite.backends.hardware import named_hardware
+from titanlite.backends.measured import load_rates
 from titanlite.check import run as runner
 from titanlite.check.cases import Case, Work, cases_for
 from titanlite.check.compare import TOLERANCES, errors_of
@@ -13,8 +15,6 @@ from titanlite.cli import main
 from titanlite.config.load import job_from
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
-from titanlite.planning.hardware import named_hardware
-from titanlite.planning.measured import load_rates
 from titanlite.train import train
 
 

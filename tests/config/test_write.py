@@ -1,10 +1,10 @@
 from pathlib import Path
 
+from titanlite.backends.hardware import named_hardware
 from titanlite.config.load import load_job
 from titanlite.config.write import job_toml
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
-from titanlite.planning.hardware import named_hardware
 
 
 def written_again(job, choices):

@@ -9,7 +9,7 @@ import numpy as np
 from titanlite.config.load import job_from
 from titanlite.data.batch import PADDING
 from titanlite.data.corpus import open_corpus
-from titanlite.tokenizers.load import load_tokenizer
+from titanlite.data.tokenizers.load import load_tokenizer
 
 FIELDS = ("input_ids", "labels", "positions", "examples")
 

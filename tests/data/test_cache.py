@@ -46,7 +46,10 @@ def test_a_second_start_reads_hashes_tokenizes_and_packs_nothing(path, monkeypat
         counted(monkeypatch, cached_set, "pack_tightly"),
     )
     second = corpus_for(path)
-    assert (second.summary(), second.rows_per_epoch) == (first.summary(), first.rows_per_epoch)
+    assert (second.summary(), second.sequences_per_epoch) == (
+        first.summary(),
+        first.sequences_per_epoch,
+    )
     assert opened == packed == []
 
 
@@ -66,7 +69,7 @@ def test_tokens_are_keyed_by_content_and_templates_not_by_path_or_row_length(
 
 def test_another_tokenizer_gets_tokens_of_its_own(path, samples):
     from titanlite.data.corpus import open_corpus
-    from titanlite.tokenizers.load import load_tokenizer
+    from titanlite.data.tokenizers.load import load_tokenizer
 
     tokenizer = load_tokenizer(str(samples / "tokenizers" / "m.model"))
     other = open_corpus(job_for(path), tokenizer, tokenizer.vocab_size)

@@ -21,11 +21,11 @@ from tests.data.numbered import (
     write_rows,
 )
 from titanlite.data import cached_set, streamed_set, tokens
-from titanlite.data.corpus import estimate_rows
+from titanlite.data.corpus import estimate_sequences
 from titanlite.data.mix import Mix
 from titanlite.data.prefetch import prefetched
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 STREAMED = {"streaming": True}
 
@@ -162,7 +162,7 @@ def test_a_streams_lanes_cover_it_once_and_a_rank_opens_only_its_own(tmp_path):
     for file, part in enumerate(rows):
         write_rows(tmp_path / f"{file}.jsonl", part)
     corpus = corpus_for(tmp_path, data=STREAMED)
-    assert corpus.rows_per_epoch is None
+    assert corpus.sequences_per_epoch is None
     by_rank = [take(corpus, 28, 4, rank, 4) for rank in range(4)]
     assert sorted(texts(b for batches in by_rank for b in batches)) == all_texts(
         r for p in rows for r in p
@@ -219,7 +219,7 @@ def test_other_tokens_from_the_same_files_are_accepted_only_from_an_earlier_rele
     assert corpus.compare("other tokens", None, written - 1) == "other"
     assert corpus.compare(corpus.fingerprint, None, written - 1) == "same"
     assert corpus.nearest_position({"epoch": 1, "rows": 2}) == {"epoch": 1, "rows": 2}
-    past_the_end = {"epoch": 1, "rows": corpus.rows_per_epoch + 1}
+    past_the_end = {"epoch": 1, "rows": corpus.sequences_per_epoch + 1}
     assert corpus.nearest_position(past_the_end) == {"epoch": 2, "rows": 0}
 
 
@@ -400,9 +400,9 @@ def test_the_estimate_comes_close_from_a_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(cached_set, "WINDOW_PIECES", 4096)
     path = write_rows(tmp_path / "a.jsonl", documents(2000, longest=400))
     tokenizer = load_tokenizer("bytes")
-    estimate = estimate_rows(job_for(path, 512), tokenizer, tokenizer.vocab_size)
-    assert estimate == pytest.approx(corpus_for(path, 512).rows_per_epoch, rel=0.05)
-    assert estimate_rows(job_for("c4"), tokenizer, tokenizer.vocab_size) is None
+    estimate = estimate_sequences(job_for(path, 512), tokenizer, tokenizer.vocab_size)
+    assert estimate == pytest.approx(corpus_for(path, 512).sequences_per_epoch, rel=0.05)
+    assert estimate_sequences(job_for("c4"), tokenizer, tokenizer.vocab_size) is None
 
 
 @pytest.mark.parametrize("data", [{}, STREAMED])

@@ -9,8 +9,8 @@ from tests.data.numbered import corpus_for, documents, exchanges, pieces, take, 
 from titanlite.data.batch import IGNORE, PADDING
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.packing import pack_tightly
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 
 def epoch(corpus, size=4):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from titanlite.kernels.attention import Flex, Masked, PerExample, WholeRows, first_visible
+from titanlite.kernels.attention import EqualLengths, Flex, Masked, PerExample, first_visible
 
 
 def packed_positions(seed, rows, seq_len):
@@ -56,8 +56,8 @@ def test_a_token_sees_its_own_example_up_to_the_window(seed, window, monkeypatch
 
 def test_whole_rows_are_causal_eager_and_traced():
     positions = np.tile(np.arange(40), 3)
-    assert_matches(WholeRows(40), positions, None)
-    traced = torch.compile(lambda *qkv: WholeRows(40)(*qkv), backend="aot_eager", fullgraph=True)
+    assert_matches(EqualLengths(40), positions, None)
+    traced = torch.compile(lambda *qkv: EqualLengths(40)(*qkv), backend="aot_eager", fullgraph=True)
     assert_matches(traced, positions, None)
 
 

@@ -13,7 +13,7 @@ from tests.launch.processes import PATIENCE_SECONDS, finish, is_running, wait_un
 PROGRAM = """
 import os, signal, subprocess, sys, time
 from pathlib import Path
-from titanlite.cli import guarded
+from titanlite.arguments import guarded
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite import launcher

@@ -8,14 +8,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests.export.tiny import EVERY_TARGET, command, run, save_base, write_job
-from titanlite.assemble import open_inputs
+from tests.run.export.tiny import EVERY_TARGET, command, run, save_base, write_job
 from titanlite.commands.generate import _print_as_they_come, _prompt_ids
 from titanlite.config.load import load_job
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.models import generate
 from titanlite.models.generate import Sampling
-from titanlite.tokenizers.load import load_tokenizer
-from titanlite.training.loading import load_for_inference
+from titanlite.run.loading import load_for_inference
+from titanlite.run.open_inputs import open_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.tiny import reference_model, tiny_job
-from titanlite.assemble import open_inputs
 from titanlite.errors import JobError
 from titanlite.models import initial
-from titanlite.models.weight import Init
 from titanlite.models.pretrained import base_weights
 from titanlite.models.shard import Shard
 from titanlite.models.source import base_fingerprint
-from titanlite.training.loading import load_for_inference
+from titanlite.models.weight import Init
+from titanlite.run.loading import load_for_inference
+from titanlite.run.open_inputs import open_inputs
 
 NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
 

@@ -12,7 +12,7 @@ from tests.null_gpu.build import driver_folder
 from tests.null_gpu.cards import CARDS
 
 HERE = Path(__file__).resolve().parent
-TRAIN_STEP = "titanlite.training.trainer:Trainer.train_step"
+TRAIN_STEP = "titanlite.run.trainer:Trainer.train_step"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tests.launch.slurm_cluster import free_ports
 THREE_RANKS = """
 import os, pickle, sys, time
 from pathlib import Path
-from titanlite.cli import guarded
+from titanlite.arguments import guarded
 from titanlite.config.schema import Comm
 from titanlite.errors import RunError
 from titanlite.launch.ranks import Rank

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from titanlite.backends.hardware import Hardware, named_hardware
+from titanlite.backends.measured import MeasuredRates, save_rates
 from titanlite.config.load import load_job
 from titanlite.errors import JobError
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
-from titanlite.planning.hardware import Hardware, named_hardware
-from titanlite.planning.measured import MeasuredRates, save_rates
 from titanlite.planning.rates import with_measured_rates
 
 

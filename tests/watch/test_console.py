@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from titanlite.cli import guarded
+from titanlite.arguments import guarded
 from titanlite.errors import JobError
 from titanlite.launch.ranks import shown_ranks
 from titanlite.watch import console

@@ -14,13 +14,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from titanlite.backends.hardware import Hardware
+from titanlite.backends.measured import MeasuredRates, save_rates
 from titanlite.config.schema import Job
 from titanlite.cores import allowed_cores
 from titanlite.errors import JobError, RunError
 from titanlite.launch.ranks import started_as_rank
 from titanlite.launcher import rank_count
-from titanlite.planning.hardware import Hardware
-from titanlite.planning.measured import MeasuredRates, save_rates
 
 TAKES_JOB = False
 GIB_FOR_A_JOB = 2
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         raise JobError("titanlite check starts its own ranks. Run it once, without a launcher.")
     import torch
 
-    from titanlite.devices import find_hardware
+    from titanlite.backends.choose import find_hardware
 
     job = Job().updated(job={"device": args.device})
     hardware = find_hardware(job, rank_count(job))

@@ -13,10 +13,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from titanlite.checkpoints.choice import add_step_argument, chosen_checkpoint
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.launcher import launch
+from titanlite.run.choose_checkpoint import add_step_argument, chosen_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,8 @@ def run(job: Job, args: argparse.Namespace) -> int:
 
 
 def _score(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.training.setup import on_device
-    from titanlite.training.trainer import Trainer
+    from titanlite.run.setup import on_device
+    from titanlite.run.trainer import Trainer
 
     with _quiet_stdout(), on_device(job, training=False) as (setup, device):
         saved = chosen_checkpoint(setup.inputs, args.step)

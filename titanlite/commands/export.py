@@ -9,10 +9,10 @@ that it wrote.
 import argparse
 import logging
 
-from titanlite.checkpoints.choice import add_step_argument, chosen_checkpoint
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
-from titanlite.run_folder import RunFolder
+from titanlite.run.choose_checkpoint import add_step_argument, chosen_checkpoint
+from titanlite.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.assemble import open_inputs
-    from titanlite.export.write import export
+    from titanlite.run.export.write import export
+    from titanlite.run.open_inputs import open_inputs
 
     if not (folder := RunFolder(job)).has_checkpoints():
         raise JobError(

@@ -14,14 +14,14 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from titanlite.checkpoints.choice import add_step_argument, chosen_checkpoint
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
+from titanlite.run.choose_checkpoint import add_step_argument, chosen_checkpoint
 
 if TYPE_CHECKING:
-    from titanlite.assemble import Inputs
     from titanlite.data.examples.encoder import Encoder
     from titanlite.data.reading.rows import Row
+    from titanlite.run.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.assemble import open_inputs
-    from titanlite.export.tokens import generation_config
     from titanlite.models.generate import Sampling, generate
-    from titanlite.training.loading import load_for_inference
+    from titanlite.run.export.tokens import generation_config
+    from titanlite.run.loading import load_for_inference
+    from titanlite.run.open_inputs import open_inputs
 
     inputs = open_inputs(job)
     if inputs.tokenizer is None:
@@ -68,7 +68,7 @@ def run(job: Job, args: argparse.Namespace) -> None:
 
 
 def _prompt_ids(inputs: "Inputs", prompt: str | None, row: dict[str, Any] | None) -> list[int]:
-    from titanlite.export.tokens import encoders
+    from titanlite.run.export.tokens import encoders
 
     first, *others = encoders(inputs)
     if row is None:

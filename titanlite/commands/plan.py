@@ -15,20 +15,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from titanlite.backends.hardware import Hardware, named_hardware
+from titanlite.backends.trainium.checks import for_trainium
 from titanlite.config.keys import shown
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.launcher import rank_count
 from titanlite.models.sizes import DEBUG
 from titanlite.planning.choose import Plan, make_plan
-from titanlite.planning.hardware import Hardware, named_hardware
 from titanlite.planning.layouts import given_degrees
 from titanlite.planning.length import length_keys
 from titanlite.planning.rates import with_measured_rates
-from titanlite.trainium.checks import for_trainium
 
 if TYPE_CHECKING:
-    from titanlite.assemble import Inputs
+    from titanlite.run.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.data.corpus import estimate_rows
+    from titanlite.data.corpus import estimate_sequences
 
     if args.nodes is not None and args.nodes < 1:
         raise JobError(f"--nodes is {args.nodes}; it takes a number from 1.")
@@ -52,7 +52,7 @@ def run(job: Job, args: argparse.Namespace) -> None:
     job, training, sequences = for_trainium(inputs.job, hardware), job.training, None
     if training.epochs or not (training.global_batch_size or training.local_batch_size):
         try:
-            sequences = estimate_rows(job, inputs.tokenizer, inputs.architecture.vocab_size)
+            sequences = estimate_sequences(job, inputs.tokenizer, inputs.architecture.vocab_size)
         except JobError as error:  # People often plan on a machine that lacks the data.
             log.warning("The data's length is unknown. %s", error)
     plan = make_plan(job, inputs.architecture, hardware, sequences)
@@ -62,7 +62,7 @@ def run(job: Job, args: argparse.Namespace) -> None:
 
 def _open(job: Job) -> "Inputs":
     """A built-in size can be planned without its tokenizer, which is often gated."""
-    from titanlite.assemble import open_inputs
+    from titanlite.run.open_inputs import open_inputs
 
     try:
         return open_inputs(job)
@@ -76,7 +76,7 @@ def _open(job: Job) -> "Inputs":
 
 
 def _this_machine(job: Job, nodes: int) -> Hardware:
-    from titanlite.devices import find_hardware
+    from titanlite.backends.choose import find_hardware
 
     hardware = with_measured_rates(find_hardware(job, rank_count(job)))
     hardware = replace(hardware, count=hardware.count * nodes)

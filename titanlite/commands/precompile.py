@@ -10,9 +10,9 @@ import logging
 import time
 from contextlib import closing
 
+from titanlite.backends.trainium.precompile import precompile
 from titanlite.config.schema import Job
 from titanlite.launcher import launch
-from titanlite.trainium.precompile import precompile
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ def run(job: Job, args: argparse.Namespace) -> int:
 
 
 def _take_steps(job: Job) -> None:
-    from titanlite.training.setup import on_device
-    from titanlite.training.trainer import Trainer
+    from titanlite.run.setup import on_device
+    from titanlite.run.trainer import Trainer
 
     with on_device(job.updated(checkpoint={"enable": False})) as (setup, device):
         if not device.fixed_shapes:

@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.assemble import open_inputs
     from titanlite.data.corpus import open_corpus
     from titanlite.launcher import rank_count
     from titanlite.planning.layouts import given_degrees
     from titanlite.planning.length import global_batch_size, length_keys
+    from titanlite.run.open_inputs import open_inputs
     from titanlite.watch.summary import show_summary
 
     ranks = args.ranks or (rank_count(job) if os.environ.get("NGPU") else None)
@@ -40,8 +40,8 @@ def run(job: Job, args: argparse.Namespace) -> None:
 
     inputs = open_inputs(job)
     corpus = open_corpus(inputs.job, inputs.tokenizer, inputs.architecture.vocab_size)
-    batch_size = global_batch_size(inputs.job.training, data_parallel, corpus.rows_per_epoch)
-    length = length_keys(inputs.job, batch_size, corpus.rows_per_epoch, corpus.steps_for)
+    batch_size = global_batch_size(inputs.job.training, data_parallel, corpus.sequences_per_epoch)
+    length = length_keys(inputs.job, batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     steps = length["training.steps"]
     guessed = not (ranks or job.training.global_batch_size) and job.training.local_batch_size
     if guessed and any(part.source.streaming for part in (*corpus.training, *corpus.validation)):

@@ -22,7 +22,7 @@ from titanlite.errors import JobError, printable
 
 if TYPE_CHECKING:
     from titanlite.data.examples.encoder import Example
-    from titanlite.tokenizers.tokenizer import Tokenizer
+    from titanlite.data.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.assemble import open_inputs
     from titanlite.data.examples.encoder import Encoder
     from titanlite.data.examples.tally import RowTally
     from titanlite.data.reading.sources import training_sources
+    from titanlite.run.open_inputs import open_inputs
 
     if args.rows < 1:
         raise JobError(f"--rows {args.rows}: expected 1 or more.")

@@ -14,18 +14,18 @@ from titanlite.cache import VERSION, digest
 from titanlite.config.schema import Job
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
-from titanlite.data.estimate import estimate_rows
+from titanlite.data.estimate import estimate_sequences
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.mix import Mix
 from titanlite.data.packing import PackedSequence
 from titanlite.data.prefetch import AHEAD, prefetched
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
 from titanlite.data.streamed_set import Lane, Place, StreamedSet
+from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.data.tokens import NO_HASHES
-from titanlite.tokenizers.tokenizer import Tokenizer
 from titanlite.watch.console import progress
 
-__all__ = ["Corpus", "estimate_rows", "open_corpus"]
+__all__ = ["Corpus", "estimate_sequences", "open_corpus"]
 
 STREAM_VALIDATION_BATCHES = 50
 
@@ -58,7 +58,7 @@ class Corpus:
         return Mix([part.source.weight / part.fill for part in self.training])
 
     @cached_property
-    def rows_per_epoch(self) -> int | None:
+    def sequences_per_epoch(self) -> int | None:
         """The number of packed sequences in an epoch, or None if any set is streamed."""
         sizes = [part.sequences for part in self.training if isinstance(part, CachedSet)]
         return self.mix.sequences_to_see_all(sizes) if len(sizes) == len(self.training) else None
@@ -85,14 +85,14 @@ class Corpus:
         same_files = self.files_fingerprint.endswith(files)
         if fingerprint == self.fingerprint:
             # A stream's `fingerprint` covers only both ends of each file.
-            return "same" if same_files or self.rows_per_epoch else "other"
+            return "same" if same_files or self.sequences_per_epoch else "other"
         return "read differently" if same_files and int(version) != VERSION else "other"
 
     def nearest_position(self, position: dict[str, Any]) -> dict[str, Any]:
         """Where to resume when the data is read differently than when `position` was stored."""
         epoch, done = position.get("epoch", 0), position.get("rows", 0)
-        if self.rows_per_epoch:
-            epochs_more = done // self.rows_per_epoch
+        if self.sequences_per_epoch:
+            epochs_more = done // self.sequences_per_epoch
             return {"epoch": epoch + epochs_more, "rows": 0 if epochs_more else done}
         # A byte offset may now fall inside a row. Without it, a lane skips by counting lines.
         lanes = {
@@ -103,8 +103,8 @@ class Corpus:
         return position | lanes
 
     def steps_for(self, global_batch_size: int, epochs: float) -> int:
-        assert self.rows_per_epoch is not None, "a stream has no epochs"
-        return math.ceil(round(epochs * -(-self.rows_per_epoch // global_batch_size), 6))
+        assert self.sequences_per_epoch is not None, "a stream has no epochs"
+        return math.ceil(round(epochs * -(-self.sequences_per_epoch // global_batch_size), 6))
 
     def batches(
         self,
@@ -143,14 +143,14 @@ class Corpus:
         readers = {key: lane.sequences() for key, lane in lanes.items()}
 
         epoch, done = position.get("epoch", 0), position.get("rows", 0)
-        per_epoch = self.mix.counts(self.rows_per_epoch or 0)
+        per_epoch = self.mix.counts(self.sequences_per_epoch or 0)
         while True:
             sequences = []
             # A rank reads all the slots of its lanes, even other ranks', to keep its place in them.
             for slot in (s for k in own_lanes for s in range(k * width, (k + 1) * width)):
                 # Each lane follows the mix's order by itself, starting at its first slot.
                 turn, k = done // lane_count + slot, slot // width
-                if self.rows_per_epoch and turn >= self.rows_per_epoch:
+                if self.sequences_per_epoch and turn >= self.sequences_per_epoch:
                     break
                 if not streams and slot not in slots:
                     continue
@@ -163,7 +163,7 @@ class Corpus:
                 if slot in slots:
                     sequences.append(sequence)
             done += size
-            if self.rows_per_epoch and done >= self.rows_per_epoch:
+            if self.sequences_per_epoch and done >= self.sequences_per_epoch:
                 epoch, done = epoch + 1, 0
             after = {lane_name(*key): lane.position for key, lane in lanes.items()}
             yield sequences, {"epoch": epoch, "rows": done, **after}
@@ -233,7 +233,7 @@ class Corpus:
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
         """Keep in the cache what a run will read of its streams, so that it needs no network."""
-        if self.rows_per_epoch is None:
+        if self.sequences_per_epoch is None:
             steps += AHEAD + 1  # The loop reads ahead.
             reading = self.steps(global_batch_size, range(global_batch_size), {}, store=True)
             with progress("Storing the stream", steps, "steps") as advance:

@@ -8,13 +8,13 @@ from titanlite.data.mix import Mix
 from titanlite.data.packing import pack_window
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import Source, is_streamed, training_sources
+from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.data.tokens import characters, chunks, flatten
-from titanlite.tokenizers.tokenizer import Tokenizer
 
 SAMPLE_CHARACTERS = 2**21
 
 
-def estimate_rows(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> int | None:
+def estimate_sequences(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> int | None:
     """About how many sequences an epoch has, or None for a stream."""
     streamed = [is_streamed(part.dataset, part) for part in job.data.mix]
     if any(streamed or [is_streamed(job.training.dataset, job.data)]):

@@ -49,7 +49,7 @@ class PerExample:
         return torch.ones(length, length, dtype=torch.bool).tril().triu(1 - self.window)
 
 
-class WholeRows:
+class EqualLengths:
     """Plain causal attention, in the vendor's fastest kernel, for examples of one length."""
 
     KERNELS = (

@@ -9,12 +9,12 @@ from typing import Any
 from titanlite import hub
 from titanlite.cache import digest, remembered
 from titanlite.config.schema import Model
+from titanlite.data.tokenizers.load import holds_tokenizer
 from titanlite.errors import JobError
 from titanlite.files import read_json
 from titanlite.models.architecture import Architecture
 from titanlite.models.read_config import read_architecture
 from titanlite.models.sizes import DEBUG, SIZES
-from titanlite.tokenizers.load import holds_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from titanlite.config.schema import Model
+from titanlite.data.tokenizers.load import chat_template_in, holds_tokenizer, load_tokenizer
+from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.errors import JobError, RunError
 from titanlite.models.sizes import DEBUG
 from titanlite.models.source import ModelSource
-from titanlite.tokenizers.load import chat_template_in, holds_tokenizer, load_tokenizer
-from titanlite.tokenizers.tokenizer import Tokenizer
 
 
 def open_tokenizer(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from titanlite.planning.hardware import GPUS_PER_NODE
+from titanlite.backends.hardware import GPUS_PER_NODE
 from titanlite.planning.layouts import given_degrees, layouts
 from titanlite.planning.search import best_strategy, fits, with_less_memory
 from titanlite.planning.workload import Strategy, Workload

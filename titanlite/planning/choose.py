@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from titanlite.backends.hardware import Hardware
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.models.architecture import Architecture
 from titanlite.planning.advice import advise
-from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import DEGREES, Layout, check_layout
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from titanlite.backends.hardware import Hardware
 from titanlite.config.schema import Parallelism
 from titanlite.errors import JobError
 from titanlite.models.architecture import Architecture
-from titanlite.planning.hardware import Hardware
 
 DEGREES = ("data_parallel_replicate_degree", "data_parallel_shard_degree", "tensor_parallel_degree")
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from titanlite.planning.cards import similar_card
-from titanlite.planning.hardware import Hardware
-from titanlite.planning.measured import load_rates
+from titanlite.backends.cards import similar_card
+from titanlite.backends.hardware import Hardware
+from titanlite.backends.measured import load_rates
 
 # Assumed, not measured: the share of a data sheet's rate that a training step gets.
 MATMUL_EFFICIENCY = 0.7

@@ -5,13 +5,13 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from titanlite.planning.hardware import Hardware
+from titanlite.backends.hardware import Hardware
+from titanlite.backends.trainium.checks import TRN1_RANKS
 from titanlite.planning.layouts import Layout, layouts
 from titanlite.planning.length import global_batch_size
 from titanlite.planning.memory import estimate_memory
 from titanlite.planning.speed import step_seconds
 from titanlite.planning.workload import Strategy, Workload
-from titanlite.trainium.checks import TRN1_RANKS
 
 # The rest is for the allocator's gaps and the estimate's error, and on a CPU for other programs.
 USABLE_SHARE = {"cuda": 0.95, "cpu": 0.8, "neuron": 0.8, "xla": 0.8}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from titanlite.backends.hardware import Hardware
 from titanlite.config.schema import Job
 from titanlite.models.architecture import Architecture
 from titanlite.models.layers import Activations
 from titanlite.models.parameters import parameters
-from titanlite.planning.hardware import Hardware
 from titanlite.planning.layouts import Layout
 from titanlite.planning.rates import Rates, sustained_rates
 

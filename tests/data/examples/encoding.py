@@ -4,11 +4,11 @@ import itertools
 
 from transformers import AutoTokenizer
 
-from tests.tokenizers import made
+from tests.data.tokenizers import made
 from titanlite.config.schema import DataFormat
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.reading.rows import Row
-from titanlite.tokenizers.load import load_tokenizer
+from titanlite.data.tokenizers.load import load_tokenizer
 
 
 class Pair:

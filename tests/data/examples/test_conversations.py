@@ -7,11 +7,11 @@ import pytest
 from tests.data.examples import chat_templates as templates
 from tests.data.examples.chat_templates import HEADER, answer, call, result, system, user
 from tests.data.examples.encoding import Pair
-from tests.tokenizers import made
+from tests.data.tokenizers import made
 from titanlite import hub
 from titanlite.data.examples.chat import ChatTemplate
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 END = "<|im_end|>"
 TALK = [system("Be brief"), user("Say yes"), answer("yes"), user("Again"), answer("yes, yes")]

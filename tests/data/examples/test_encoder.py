@@ -7,12 +7,12 @@ import tomli
 from tests.data.examples import chat_templates as templates
 from tests.data.examples.chat_templates import answer, system, user
 from tests.data.examples.encoding import Pair
-from tests.tokenizers import made
+from tests.data.tokenizers import made
 from titanlite.config.schema import DataFormat
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.reading.rows import Row
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 
 def from_ids(vocab_size=10, train_on="answers", **values):

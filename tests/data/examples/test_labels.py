@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tokenizers import normalizers
 
-from tests.tokenizers import made
+from tests.data.tokenizers import made
 from titanlite.data.examples.labels import Labeller
-from titanlite.tokenizers.load import load_tokenizer
+from titanlite.data.tokenizers.load import load_tokenizer
 
 BITS = ["the", " statement", " ", "\n\n", "é", "e\u0301", "🙂", "<|im_end|>", "<|im_", "42"]
 

@@ -8,8 +8,8 @@ from titanlite.config.schema import DataFormat
 from titanlite.data.examples import sandbox, turns
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.reading.rows import Row
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 LOOP = "{% for i in range(99999) %}BODY{% endfor %}"
 GROW = "{% set ns = namespace(v=START) %}" + LOOP.replace("BODY", "{% set ns.v = STEP %}")

@@ -20,8 +20,8 @@ from titanlite.config.schema import DataFormat
 from titanlite.data.examples.chat import ChatTemplate
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.reading.rows import Row
+from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_tokenizer
 
 END = "<|im_end|>"
 TOKEN = re.compile(r"</s>|<\|\w+\|?>|<\w+\|>|<｜[^<>\s]+｜>|<\w+_of_\w+>|</assistant>")  # noqa: RUF001

@@ -148,10 +148,10 @@ def test_a_look_at_the_first_rows_downloads_no_file(tmp_path):
 def test_c4_streams_its_english_part_and_c4_test_is_its_start(hub, monkeypatch):
     monkeypatch.setattr(sources, "C4_TEST_DOCUMENTS", 20)
     assert read("c4_test") == [row["text"] for row in documents(20, name="first")]
-    assert corpus_for("c4_test").rows_per_epoch
+    assert corpus_for("c4_test").sequences_per_epoch
     for validation in ({"dataset": "c4_validation"}, {"split": "validation"}):
         corpus = corpus_for("c4", validation=validation)
-        assert corpus.rows_per_epoch is None
+        assert corpus.sequences_per_epoch is None
         assert {text[:4] for text in texts(take(corpus, 50, 8))} == {"firs", "seco"}
         assert {text[:4] for text in texts(corpus.validation_batches(8, 0, 1))} == {"held"}
 

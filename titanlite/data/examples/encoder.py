@@ -31,9 +31,9 @@ from titanlite.data.examples.tally import RowTally
 from titanlite.data.examples.token_rows import TokenRow
 from titanlite.data.examples.turns import TurnPlanner
 from titanlite.data.reading.rows import Row
+from titanlite.data.tokenizers.load import load_chat_template
+from titanlite.data.tokenizers.tokenizer import Span, Tokenizer
 from titanlite.errors import JobError
-from titanlite.tokenizers.load import load_chat_template
-from titanlite.tokenizers.tokenizer import Span, Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from titanlite.data.examples import probes
 from titanlite.data.examples.chat import ChatTemplate
-from titanlite.tokenizers.tokenizer import Tokenizer
+from titanlite.data.tokenizers.tokenizer import Tokenizer
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"<[^<>\s]+>")
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from titanlite.data.examples import probes
 from titanlite.data.examples.columns import RowError
 from titanlite.data.examples.messages import Conversation
-from titanlite.tokenizers.tokenizer import Span
+from titanlite.data.tokenizers.tokenizer import Span
 
 MAX_MESSAGES = 64
 _SEARCHED_TEXT = re.compile(

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from titanlite.data.batch import IGNORE
-from titanlite.tokenizers.tokenizer import Span, Tokenizer
+from titanlite.data.tokenizers.tokenizer import Span, Tokenizer
 
 Labelled = tuple[np.ndarray, np.ndarray]
 """A text's token ids and labels."""

@@ -22,7 +22,7 @@ from titanlite.data.examples.frames import Frames
 from titanlite.data.examples.labels import shared_length
 from titanlite.data.examples.messages import Conversation, Part
 from titanlite.data.examples.reasoning import ReasoningTags
-from titanlite.tokenizers.tokenizer import Span, Tokenizer
+from titanlite.data.tokenizers.tokenizer import Span, Tokenizer
 
 FEW_ANSWERS = 6
 """Up to this many, rendering the history again for each answer is the quickest way."""

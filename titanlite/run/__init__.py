@@ -1,0 +1,1 @@
+"""A run: its inputs, its folder, the parts that the loop calls, its checkpoints and its export."""

@@ -1,0 +1,69 @@
+"""What an export holds besides weights: the tokenizer, the chat template and the stop tokens."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from titanlite.config.schema import DataFormat
+from titanlite.data.examples.encoder import Encoder
+from titanlite.files import read_json
+from titanlite.run.inputs import Inputs
+
+log = logging.getLogger(__name__)
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def encoders(inputs: Inputs) -> list[Encoder]:
+    """An encoder for each training set. No data is read."""
+    size = inputs.architecture.vocab_size
+    return [Encoder(format, inputs.tokenizer, size) for format in _formats(inputs)]
+
+
+def _formats(inputs: Inputs) -> Sequence[DataFormat]:
+    return inputs.job.data.mix or (inputs.job.data,)
+
+
+def save_tokenizer(inputs: Inputs, folder: Path) -> None:
+    if inputs.tokenizer is None:
+        log.warning("The job names no tokenizer (model.hf_assets_path), so none is exported.")
+        return
+    template = next(filter(None, (encoder.chat_template for encoder in encoders(inputs))), None)
+    # A variable that differs between the sets of a mix is for the caller to choose.
+    first, *others = [f.chat_template_kwargs for f in _formats(inputs) if f.text is None] or [{}]
+    shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+    inputs.tokenizer.save(folder, template and _with_defaults(template, shared))
+
+
+def _with_defaults(template: str, variables: dict[str, Any]) -> str:
+    """Make training's `chat_template_kwargs` the template's defaults. A caller's values still win.
+
+    Python's `repr` of a JSON value is also a Jinja literal.
+    """
+    values = json.loads(json.dumps(variables, default=str))
+    lines = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in values.items()
+        if name.isidentifier()
+    ]
+    return "".join(lines) + template
+
+
+def generation_config(inputs: Inputs) -> dict[str, Any]:
+    """The base's generation config, with training's stop tokens ahead of its own."""
+    source, tokenizer = inputs.source, inputs.tokenizer
+    config = {key: getattr(inputs.architecture, key, None) for key in TOKEN_IDS}
+    if source.folder and (path := source.folder / "generation_config.json").exists():
+        config |= read_json(path)
+    config.pop("_from_model_config", None)  # It can make Transformers prefer config.json.
+    stops = config["eos_token_id"]
+    stops = [stops] if isinstance(stops, int) else stops or []
+    if tokenizer and source.tokenizer != source.pretrained:  # The base's ids may not apply.
+        stops, config["bos_token_id"], config["pad_token_id"] = [], tokenizer.bos_id, None
+    trained = [token for encoder in encoders(inputs) for token in encoder.stop_ids]
+    config["eos_token_id"] = list(dict.fromkeys(trained + stops)) or None
+    if config["pad_token_id"] is None and tokenizer:
+        config["pad_token_id"] = tokenizer.eos_id
+    return config

@@ -1,1 +1,0 @@
-"""The parts that the loop in `train.py` calls."""
