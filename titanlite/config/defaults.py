@@ -28,9 +28,8 @@ def with_defaults(job: Job, stem: str) -> Job:
     """`stem` is the job file's name without its suffix, and names the run's folder."""
     if job.lora.adapter:
         job = _with_adapter(job, Path(job.lora.adapter))
+    job = with_lora_defaults(job)
     if job.lora.rank:
-        alpha = 2.0 * job.lora.rank
-        job = job.filled(lora={"alpha": alpha, "dropout": 0.0, "targets": list(PROJECTIONS)})
         lr, weight_decay = 2e-4, 0.0
     elif job.model.pretrained or job.checkpoint.initial_load_path:
         lr, weight_decay = 2e-5, 0.0
@@ -44,6 +43,13 @@ def with_defaults(job: Job, stem: str) -> Job:
         job={"dump_folder": job.job.dump_folder or f"outputs/{stem}"},
         data={"mix": mix_parts(job.data)},
     )
+
+
+def with_lora_defaults(job: Job) -> Job:
+    if not job.lora.rank:
+        return job
+    defaults = {"alpha": 2.0 * job.lora.rank, "dropout": 0.0, "targets": list(PROJECTIONS)}
+    return job.filled(lora=defaults)
 
 
 def mix_parts(data: Data) -> list[MixPart]:

@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from titanlite.backends.hardware import GPUS_PER_NODE
+from titanlite.config.defaults import with_lora_defaults
 from titanlite.planning.layouts import given_degrees, layouts
 from titanlite.planning.search import best_strategy, fits, with_less_memory
 from titanlite.planning.workload import Strategy, Workload
@@ -77,7 +78,7 @@ def _can_fit(work: Workload) -> bool:
 
 
 def _changed(work: Workload, change: Change) -> Workload:
-    return replace(work, job=work.job.with_keys(change), _sizes={})
+    return replace(work, job=with_lora_defaults(work.job.with_keys(change)), _sizes={})
 
 
 def _as_overrides(change: Change) -> str:
