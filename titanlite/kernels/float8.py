@@ -6,6 +6,7 @@ form, and the token's scale is applied by the kernel that reads the result. Scal
 two, so that changing from one to another rounds nothing.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -63,26 +64,29 @@ def cast_tokens(x: Tensor, dtype: torch.dtype) -> Scaled:
     return _cast(x, x.abs().amax(-1, keepdim=True), dtype)
 
 
-def product(
+def products(
     x: Scaled,
-    weight: Tensor,
-    scale: Tensor,
+    weights: Sequence[Scaled],
+    thins: Sequence[tuple[Tensor, Tensor] | None],
     dtype: torch.dtype,
-    thin: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    """`x @ (weight * scale).T`, plus `thin[0] @ thin[1]`, which stays in the compute type."""
-    left, right = ((thin[0] / x.scale).to(dtype), thin[1]) if thin else (None, None)
-    unscaled = torch.ops.titanlite.float8_product.default(
-        x.values, weight, torch.ones_like(scale), scale, dtype, left, right
-    )
+) -> list[Tensor]:
+    """`x @ weight.T` for each weight, plus `thin[0] @ thin[1]`, which stays in the compute type."""
+    values, unscaled = _stored(x.values), []
+    for (weight, scale), thin in zip(weights, thins, strict=True):
+        left, right = ((thin[0] / x.scale).to(dtype), thin[1]) if thin else (None, None)
+        operands = values, weight, torch.ones_like(scale), scale, dtype, left, right
+        unscaled.append(torch.ops.titanlite.float8_product.default(*operands))
+    # Scale after the last matmul. Otherwise the compiler writes scaled copies for the backward pass.
     # Do not end with a cast. If it changes nothing, torch 2.11 compiles a gradient of zero.
-    return unscaled * x.scale.to(dtype)
+    token_scale = x.scale.to(dtype)
+    return [each * token_scale for each in unscaled]
 
 
 def transposed(x: Scaled) -> Scaled:
     """`x.T` with one scale for all tokens, as a weight's gradient sums over them."""
     scale = x.scale.amax()
-    return Scaled((x.values.float() * (x.scale / scale)).to(x.values.dtype).T.contiguous(), scale)
+    values = (x.values.float() * (x.scale / scale)).to(x.values.dtype)
+    return Scaled(_stored(values.T.contiguous()), scale)
 
 
 def weight_gradient(grad_t: Scaled, x_t: Scaled, dtype: torch.dtype) -> Tensor:
@@ -93,9 +97,19 @@ def weight_gradient(grad_t: Scaled, x_t: Scaled, dtype: torch.dtype) -> Tensor:
 def _cast(x: Tensor, largest: Tensor, dtype: torch.dtype) -> Scaled:
     limit = torch.finfo(dtype).max
     scale = (largest.float().clamp(min=1e-12) / limit).log2().ceil().exp2()
-    # Dividing by a power of two is exact in any type. Given `x.float()`, the compiler would write
-    # a float32 copy of `x`.
-    return Scaled((x / scale.to(x.dtype)).clamp(-limit, limit).to(dtype).contiguous(), scale)
+    # Multiplying by a power of two is exact in any type. Given `x.float()`, the compiler would
+    # write a float32 copy of `x`.
+    values = (x * scale.reciprocal().to(x.dtype)).clamp(-limit, limit).to(dtype)
+    return Scaled(values.contiguous(), scale)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Makes compiled code write `x` to memory once, as it must for the input of `as_strided`.
+
+    It would otherwise write a copy for each matmul, and other kernels would compute `x` again from
+    its wider inputs. `x` must not be a slice of another tensor.
+    """
+    return x.as_strided(x.shape, x.stride())
 
 
 def _product(

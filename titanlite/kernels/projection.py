@@ -95,13 +95,14 @@ class _Project(torch.autograd.Function):
             low = concatenated_products([adapter_input], [lora_A.T], scale)
         x8 = float8.cast_tokens(x, values_format) if values_format else None
 
-        outputs = []
-        for each, part in zip(maps, _split(low, maps), strict=True):
-            thin = None if part is None else (part, each.lora_B.T)
-            if x8:
-                outputs.append(float8.product(x8, each.weight8, each.scale8, x.dtype, thin))
-            else:
-                outputs.append(_dense([x], [each.weight.T], thin))
+        parts = zip(maps, _split(low, maps), strict=True)
+        thins = [None if part is None else (part, each.lora_B.T) for each, part in parts]
+        if x8:
+            weights8 = [Scaled(each.weight8, each.scale8) for each in maps]
+            outputs = float8.products(x8, weights8, thins, x.dtype)
+        else:
+            pairs = zip(maps, thins, strict=True)
+            outputs = [_dense([x], [each.weight.T], thin) for each, thin in pairs]
 
         # Only a trained weight's gradient needs the input.
         trained = any(each.weight.requires_grad for each in maps)
@@ -161,10 +162,11 @@ def _float8_input_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """A float8 matmul cannot add to its output, so the kernel that reads the parts sums them."""
-    total = float8.product(grads[0], maps[0].transposed8, maps[0].scale8, dtype, thin)
-    for grad, each in zip(grads[1:], maps[1:], strict=True):
-        total = total + float8.product(grad, each.transposed8, each.scale8, dtype)
-    return total
+    parts: list[Tensor] = []
+    for grad, each in zip(grads, maps, strict=True):
+        weight = Scaled(each.transposed8, each.scale8)
+        parts += float8.products(grad, [weight], [None if parts else thin], dtype)
+    return sum(parts[1:], parts[0])
 
 
 def _float8_weight_gradients(

@@ -38,7 +38,19 @@ def convert(model: Decoder, job: Job, device: torch.device) -> list[Matrix]:
     if unfit:
         names = ", ".join(sorted(unfit))
         log.warning("These are not in float8, as their sizes are not multiples of 16: %s.", names)
+    if device.type == "cuda":
+        _fuse_longer_expressions()
     return converted
+
+
+def _fuse_longer_expressions() -> None:
+    """Scales lengthen each expression. Past these limits the compiler writes its value to memory,
+    often in float32, where computing it twice in one kernel is cheaper."""
+    from torch._inductor import config
+
+    config.realize_opcount_threshold = 100
+    config.realize_reads_threshold = 8
+    config.realize_acc_reads_threshold = 16
 
 
 def quantize_weights(
