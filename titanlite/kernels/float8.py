@@ -71,12 +71,15 @@ def products(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """`x @ weight.T` for each weight, plus `thin[0] @ thin[1]`, which stays in the compute type."""
-    values, unscaled = _stored(x.values), []
+    # This view makes the compiler write the values once. It would otherwise write a copy for each
+    # matmul, and `transposed` would compute them again from their wider inputs.
+    values = x.values.as_strided(x.values.shape, x.values.stride())
+    unscaled = []
     for (weight, scale), thin in zip(weights, thins, strict=True):
         left, right = ((thin[0] / x.scale).to(dtype), thin[1]) if thin else (None, None)
         operands = values, weight, torch.ones_like(scale), scale, dtype, left, right
         unscaled.append(torch.ops.titanlite.float8_product.default(*operands))
-    # Scale after the last matmul. Otherwise the compiler writes scaled copies for the backward pass.
+    # Scale after the last matmul. Otherwise the compiler saves scaled copies for backward.
     # Do not end with a cast. If it changes nothing, torch 2.11 compiles a gradient of zero.
     token_scale = x.scale.to(dtype)
     return [each * token_scale for each in unscaled]
@@ -86,7 +89,7 @@ def transposed(x: Scaled) -> Scaled:
     """`x.T` with one scale for all tokens, as a weight's gradient sums over them."""
     scale = x.scale.amax()
     values = (x.values.float() * (x.scale / scale)).to(x.values.dtype)
-    return Scaled(_stored(values.T.contiguous()), scale)
+    return Scaled(values.T.contiguous(), scale)
 
 
 def weight_gradient(grad_t: Scaled, x_t: Scaled, dtype: torch.dtype) -> Tensor:
@@ -101,15 +104,6 @@ def _cast(x: Tensor, largest: Tensor, dtype: torch.dtype) -> Scaled:
     # write a float32 copy of `x`.
     values = (x * scale.reciprocal().to(x.dtype)).clamp(-limit, limit).to(dtype)
     return Scaled(values.contiguous(), scale)
-
-
-def _stored(x: Tensor) -> Tensor:
-    """Makes compiled code write `x` to memory once, as it must for the input of `as_strided`.
-
-    It would otherwise write a copy for each matmul, and other kernels would compute `x` again from
-    its wider inputs. `x` must not be a slice of another tensor.
-    """
-    return x.as_strided(x.shape, x.stride())
 
 
 def _product(

@@ -107,7 +107,9 @@ def _add_product_on_gpu(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 _library = torch.library.Library("titanlite", "FRAGMENT")
-_library.define("sum_of_products(Tensor[] lefts, Tensor[] rights) -> Tensor")
+# Without this tag, the compiler writes a shared input once for each call, to fix its strides.
+_ANY_STRIDES = (torch.Tag.flexible_layout,)
+_library.define("sum_of_products(Tensor[] lefts, Tensor[] rights) -> Tensor", tags=_ANY_STRIDES)
 _library.impl("sum_of_products", _sum_of_products_on_cpu, "CPU")
 _library.impl("sum_of_products", _sum_of_products, "CUDA")
 _library.impl("sum_of_products", _sum_of_products, "Meta")

@@ -56,7 +56,9 @@ def project(
     for weight, _, lora_B, quantized in maps:
         if formats and quantized is None:
             quantized = float8.quantize(weight, formats.values)
-        operands += [weight, lora_B, gradient_sum(weight), gradient_sum(lora_B)]
+        # Validation must not see the sums: they appear in step 1, and it would compile again.
+        sums = [gradient_sum(w) if torch.is_grad_enabled() else None for w in (weight, lora_B)]
+        operands += [weight, lora_B, *sums]
         operands += [*quantized] if formats and quantized else [None, None, None]
     # The adapters' first halves have one input, so they share one matmul.
     all_A = [each.lora_A for each in maps if each.lora_A is not None]

@@ -18,8 +18,9 @@ from titanlite.models.modules import Module
 
 Forward = Callable[..., Tensor]
 
-# The operators whose results `selective_ac_option = "op"` keeps, by a part of their name.
-COSTLY = ("product", "attention", "reduce_scatter")
+# The operators whose results `selective_ac_option = "op"` keeps, by a part of their name. With
+# `amax` it keeps float8's scales, which are one number for each token and take a pass to find.
+COSTLY = ("product", "attention", "reduce_scatter", "amax")
 
 
 def recompute_all(block: Module, *inputs: Any) -> Tensor:
