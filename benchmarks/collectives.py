@@ -109,9 +109,10 @@ def titanlite_step(sections: dict, micro_batches: int):
     trainer = Trainer(ResolvedInputs(job, open_model(job.model), None), device)
     trainer.load(None)
     with mock.patch("titanlite.parallel.peers.host_group", lambda _: dist.group.WORLD):
-        hosts = Peers(1)
+        hosts = device.peers = Peers(1)
     positions = torch.arange(SEQ_LEN).repeat(micro_batches, 1).numpy()
-    batch = Batch(positions, positions, positions, positions * 0)
+    input_ids = positions + torch.arange(micro_batches)[:, None].numpy()  # They share no start.
+    batch = Batch(input_ids, input_ids, positions, positions * 0)
     return lambda: (hosts.any(False), trainer.train_step(batch, 1, 1e-3))
 
 

@@ -140,7 +140,7 @@ class StandIn(Device):
     def mesh(self, layout, model):
         return build_mesh(layout, model.num_key_value_heads, "cpu")
 
-    def attention(self, positions, window, span):
+    def attention(self, positions, ends, window, span):
         return EqualLengths(self.seq_len)
 
 
@@ -165,7 +165,10 @@ def estimated_tensors(plan):
 
 def measure(plan, steps=2):
     """Rank 0's peak in GiB. It takes two steps, as the first has no optimizer state yet."""
-    job = resolve(plan.job, {"training.steps": steps, "lr_scheduler.warmup_steps": 0})
+    job = resolve(
+        plan.job,
+        {"training.steps": steps, "lr_scheduler.warmup_steps": 0, "data.share_prefixes": False},
+    )
     hardware, strategy = plan.work.hardware, plan.strategy
     shape = (strategy.micro_batch_size * min(strategy.micro_batches, 2), job.training.seq_len)
     zeros = np.zeros(shape, np.int64)

@@ -66,6 +66,23 @@ def write_examples(path, count=24, longest=40, seed=0):
         ids = [draw.randrange(SHAPE["vocab_size"]) for _ in range(draw.randint(3, longest))]
         skipped = draw.randrange(1, len(ids))
         rows.append({"input_ids": ids, "labels": [-100] * skipped + ids[skipped:]})
+    return write_rows(path, rows)
+
+
+def related_examples(count, longest, seed):
+    """Rows that mostly start as an earlier one does. Some repeat one, or are a prefix of one."""
+    draw, rows, earlier = random.Random(seed), [], []
+    for _ in range(count):
+        ids = earlier[: draw.choice([0, len(earlier), *draw.choices(range(longest), k=4)])]
+        more = 0 if len(ids) > 2 and draw.random() < 0.25 else draw.randint(3, longest // 2)
+        ids = [*ids, *draw.choices(range(SHAPE["vocab_size"]), k=more)][:longest]
+        skipped = draw.randrange(1, len(ids))
+        rows.append({"input_ids": ids, "labels": [-100] * skipped + ids[skipped:]})
+        earlier = draw.choice(rows[:3])["input_ids"]
+    return rows
+
+
+def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
 

@@ -21,7 +21,7 @@ from tests.data.numbered import (
     write_rows,
 )
 from titanlite.data import cached_set, streamed_set, tokens
-from titanlite.data.corpus import estimate_sequences
+from titanlite.data.estimate import estimate_data
 from titanlite.data.mix import Mix
 from titanlite.data.prefetch import prefetched
 from titanlite.data.tokenizers.load import load_tokenizer
@@ -400,9 +400,9 @@ def test_the_estimate_comes_close_from_a_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(cached_set, "WINDOW_PIECES", 4096)
     path = write_rows(tmp_path / "a.jsonl", documents(2000, longest=400))
     tokenizer = load_tokenizer("bytes")
-    estimate = estimate_sequences(job_for(path, 512), tokenizer, tokenizer.vocab_size)
+    estimate = estimate_data(job_for(path, 512), tokenizer, tokenizer.vocab_size).sequences
     assert estimate == pytest.approx(corpus_for(path, 512).sequences_per_epoch, rel=0.05)
-    assert estimate_sequences(job_for("c4"), tokenizer, tokenizer.vocab_size) is None
+    assert estimate_data(job_for("c4"), tokenizer, tokenizer.vocab_size).sequences is None
 
 
 @pytest.mark.parametrize("data", [{}, STREAMED])

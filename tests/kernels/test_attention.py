@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+from titanlite.data.prefixes import packed_ends
 from titanlite.kernels.attention import EqualLengths, Flex, Masked, PerExample, first_visible
 
 
@@ -27,6 +28,10 @@ def plain(q, k, v, mask):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(-1), v)
 
 
+def flex(positions, ends, window):
+    return Flex(torch.from_numpy(positions), torch.from_numpy(ends), window)
+
+
 def inputs(tokens):
     torch.manual_seed(0)
     return [torch.randn(tokens, heads, 16, requires_grad=True) for heads in (4, 2, 2)]
@@ -49,7 +54,7 @@ def assert_matches(attend, positions, window):
 def test_a_token_sees_its_own_example_up_to_the_window(seed, window, monkeypatch):
     monkeypatch.setattr(Masked, "BAND", 64)
     positions = packed_positions(seed, rows=2, seq_len=150)
-    assert_matches(PerExample(positions, window), positions, window)
+    assert_matches(PerExample(positions, packed_ends(positions), window), positions, window)
     first = torch.from_numpy(first_visible(positions, window))
     assert_matches(Masked(first, 150), positions, window)
 
@@ -66,7 +71,7 @@ def test_flex_visits_the_tiles_that_torch_finds_from_the_dense_mask(seed):
     window, seq_len = [None, 200, 300][seed % 3], [512, 450][seed % 2]
     positions = packed_positions(seed, 2, seq_len)
     dense, tokens = visible(positions, window), len(positions)
-    ours = Flex(torch.from_numpy(first_visible(positions, window))).mask
+    ours = flex(positions, packed_ends(positions), window).mask
     theirs = create_block_mask(lambda b, h, q, k: dense[q, k], 1, 1, tokens, tokens, device="cpu")
 
     assert torch.equal(ours.to_dense(), theirs.to_dense())
@@ -90,7 +95,7 @@ def test_flex_gives_plain_attention_and_one_graph_for_any_packing():
     )
     for seed in range(3):
         positions = packed_positions(seed, rows=2, seq_len=128)
-        attend = Flex(torch.from_numpy(first_visible(positions, 50)))
+        attend = flex(positions, packed_ends(positions), 50)
         with torch.no_grad():
             qkv = [t.detach() for t in inputs(256)]
             expected = plain(*qkv, visible(positions, 50))

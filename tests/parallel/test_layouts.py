@@ -5,7 +5,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests.parallel.ranks import train_on_ranks
-from tests.tiny import curves, metrics, reference_model, tiny_document, write_examples
+from tests.tiny import (
+    curves,
+    metrics,
+    reference_model,
+    related_examples,
+    tiny_document,
+    write_examples,
+    write_rows,
+)
 from titanlite.config.load import job_from
 from titanlite.config.schema import PROJECTIONS
 from titanlite.train import train
@@ -19,6 +27,7 @@ JOBS = {
     "biased": {"model": {"pretrained": "llama-biased"}},
     "scratch": {"model": {"pretrained": "random"}},
     "tokens": {"lora": {"rank": 3, "token_ids": [3, 50, 100]}},
+    "shared": {"training": {"dataset": "related.jsonl", "global_batch_size": 12}},
     "muon": {"optimizer": {"name": "Muon"}},
     "muon-lora": {"optimizer": {"name": "Muon"}, "lora": LORA},
 }
@@ -38,6 +47,7 @@ CASES = [
     ("biased", (1, 1, 4), FULL),
     ("scratch", (1, 2, 2), {}),
     ("tokens", (1, 2, 2), {}),
+    *[("shared", layout, {}) for layout in [(4, 1, 1), (2, 2, 1), (1, 2, 2)]],
     ("muon", (1, 2, 2), {}),
     ("muon", (1, 1, 4), {}),
     ("muon", (2, 2, 1), {}),
@@ -52,6 +62,8 @@ def name_of(case):
 def document(folder, name, job, layout=(1, 1, 1), extra=None):
     sections = JOBS[job] | (extra or {})
     model = sections.pop("model", {}).get("pretrained", "model")
+    training = {"global_batch_size": 5, "local_batch_size": 1} | sections.pop("training", {})
+    training["dataset"] = str(folder / training.get("dataset", "data.jsonl"))
     degrees = ("data_parallel_replicate", "data_parallel_shard", "tensor_parallel")
     parallelism = {f"{kind}_degree": n for kind, n in zip(degrees, layout, strict=True)}
     return tiny_document(
@@ -61,7 +73,7 @@ def document(folder, name, job, layout=(1, 1, 1), extra=None):
         model={"pretrained": None, "flavor": str(folder / "model" / "config.json")}
         if model == "random"
         else {"pretrained": str(folder / model)},
-        training={"global_batch_size": 5, "local_batch_size": 1},
+        training=training,
         validation={"holdout": 0.2, "freq": 2},
     )
 
@@ -72,6 +84,7 @@ def folder(tmp_path_factory):
     reference_model("qwen3", folder / "model")
     reference_model("llama-biased", folder / "llama-biased")
     write_examples(folder / "data.jsonl")
+    write_rows(folder / "related.jsonl", related_examples(120, 40, seed=0))
     for job in JOBS:
         assert train(job_from(document(folder, job, job))) == 0
     train_on_ranks(4, [document(folder, name_of(case), *case) for case in CASES], folder)

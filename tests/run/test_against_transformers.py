@@ -36,7 +36,9 @@ def summed_loss(model, row):
 
 def assert_follows(model, job, rows, lines, weight_decay=0.1):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), eps=1e-6, weight_decay=weight_decay)
+    optimizer = torch.optim.AdamW(
+        weights, betas=(0.9, 0.95), eps=job.optimizer.eps, weight_decay=weight_decay
+    )
     for line, examples in zip(lines, steps_of(job, rows), strict=True):
         count = sum(label != -100 for row in examples for label in row["labels"][1:])
         loss = sum(summed_loss(model, row) for row in examples) / count

@@ -22,7 +22,7 @@ SELECTIVE = {"mode": "selective", "selective_ac_option": "op"}
 @pytest.fixture
 def rehearse(monkeypatch):
     def start():
-        for name in ("attention", "runs_ahead", "scored_multiple"):
+        for name in ("attention", "attends_to_trees", "runs_ahead", "scored_multiple"):
             monkeypatch.setattr(Device, name, getattr(Gpu, name))
         # Without Inductor, flex attention's reference kernels have a backward pass anywhere.
         monkeypatch.setattr(Device, "compiler", "aot_eager")

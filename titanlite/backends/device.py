@@ -1,5 +1,6 @@
 """The interface to a device. `Device` itself is the CPU, and the other back ends subclass it."""
 
+import logging
 import resource
 import sys
 import time
@@ -47,6 +48,11 @@ class Device:
         self.torch = torch.device("cpu")
         self.fixed_shapes = self.kind != "cpu" or self.compiles
 
+    @property
+    def attends_to_trees(self) -> bool:
+        """Whether its attention takes examples that share a start."""
+        return not self.fixed_shapes
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Join the other ranks. Everything that touches the device happens inside."""
@@ -77,6 +83,8 @@ class Device:
         return FullySharded(model, mesh, settings, job.parallelism.fsdp_reshard_after_forward)
 
     def compile(self, function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+        # torch 2.11 warns every run that recomputes under a policy. Our blocks do as it asks.
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
         # Training and validation, times the kinds of attention and of block, pass the default 8.
         torch._dynamo.config.recompile_limit = 64
         # Or recomputed dropout would draw from generators of its own, which `seed` cannot reach.
@@ -86,10 +94,12 @@ class Device:
     def put(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.torch)
 
-    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+    def attention(
+        self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
+    ) -> Attend:
         """With a `span`, plain causal attention over each run of that many tokens is right."""
         if not self.fixed_shapes:
-            return PerExample(positions, window)
+            return PerExample(positions, ends, window)
         return Masked(self.put(first_visible(positions, window)), self.seq_len)
 
     def seed(self, seed: int) -> None:

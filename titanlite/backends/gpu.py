@@ -15,7 +15,6 @@ from titanlite.kernels.attention import (
     Attend,
     EqualLengths,
     Flex,
-    first_visible,
 )
 from titanlite.launch.ranks import MEETING_FOLDER, Rank
 
@@ -39,14 +38,20 @@ class Gpu(Device):
         self._start.synchronize()
         self._start_time = time.perf_counter()
 
+    @property
+    def attends_to_trees(self) -> bool:
+        return True
+
     def put(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.torch, non_blocking=True)
 
-    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+    def attention(
+        self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
+    ) -> Attend:
         # Some cuDNN releases go wrong on odd lengths, and it has no kernel for float32.
         if span and span % Flex.TILE == 0 and self.bfloat16:
             return EqualLengths(span)
-        return Flex(self.put(first_visible(positions, window)))
+        return Flex(self.put(positions), self.put(ends), window)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

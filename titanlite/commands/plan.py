@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(job: Job, args: argparse.Namespace) -> None:
-    from titanlite.data.corpus import estimate_sequences
+    from titanlite.data.estimate import Estimate, estimate_data
 
     if args.nodes is not None and args.nodes < 1:
         raise JobError(f"--nodes is {args.nodes}; it takes a number from 1.")
@@ -49,14 +49,14 @@ def run(job: Job, args: argparse.Namespace) -> None:
     else:
         hardware = _this_machine(job, args.nodes or 1)
     inputs = _open(job)
-    job, training, sequences = for_trainium(inputs.job, hardware), job.training, None
-    if training.epochs or not (training.global_batch_size or training.local_batch_size):
-        try:
-            sequences = estimate_sequences(job, inputs.tokenizer, inputs.architecture.vocab_size)
-        except JobError as error:  # People often plan on a machine that lacks the data.
+    job, training, data = for_trainium(inputs.job, hardware), job.training, Estimate()
+    try:
+        data = estimate_data(job, inputs.tokenizer, inputs.architecture.vocab_size)
+    except JobError as error:  # People often plan on a machine that lacks the data.
+        if training.epochs or not (training.global_batch_size or training.local_batch_size):
             log.warning("The data's length is unknown. %s", error)
-    plan = make_plan(job, inputs.architecture, hardware, sequences)
-    report = _report(plan, sequences)
+    plan = make_plan(job, inputs.architecture, hardware, *data)
+    report = _report(plan, data.sequences)
     print(json.dumps(report) if args.json else _as_text(plan, report))
 
 
@@ -113,6 +113,7 @@ def _report(plan: Plan, sequences: int | None) -> dict[str, Any]:
         "global_batch_size": training.global_batch_size,
         "steps": steps,
         "tokens": steps and steps * step_tokens,
+        "computed_share": plan.work.computed_share,
         "advice": None if plan.fits else plan.advice(),
     }
 
@@ -136,6 +137,7 @@ def _as_text(plan: Plan, report: dict[str, Any]) -> str:
         "micro-batches": f"{plan.strategy.micro_batches} on each rank, of "
         f"{plan.strategy.micro_batch_size} x {training.seq_len:,} tokens",
         "length": length,
+        "sharing": plan.sharing(),
         "memory": f"{plan.memory_gib:7.2f} GiB on each device",
         **{f"  {part}": f"{gib:7.2f}" for part, gib in plan.memory.items() if gib},
         "chosen": ("\n" + " " * 15).join(f"{k} = {shown(v)}" for k, v in plan.choices.items()),

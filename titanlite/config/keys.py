@@ -43,13 +43,17 @@ class Key:
         return get_origin(self.type) or self.type
 
     @property
+    def item(self) -> "Key":
+        """For a list, the type of its items."""
+        return Key(_bare(get_args(self.type)[0]))
+
+    @property
     def takes(self) -> str:
         """The type in words, for messages."""
         if self.kind is Literal:
             return " or ".join(map(shown, get_args(self.type)))
         if self.kind is list:
-            item = Key(get_args(self.type)[0])
-            return "a list of " + ("tables" if item.type is MixPart else item.takes)
+            return "a list of " + ("tables" if self.item.type is MixPart else self.item.takes)
         return WORDS.get(self.kind, "a table")
 
 

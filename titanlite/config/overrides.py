@@ -90,7 +90,7 @@ def _parse(text: str, key: Key) -> Any:
     if key.kind is bool:
         return SWITCH_WORDS.get(word, text)
     if key.kind is list and not word.startswith("["):
-        return [item.strip() for item in text.split(",") if item.strip()]
+        return [_parse(item.strip(), key.item) for item in text.split(",") if item.strip()]
     if key.kind not in (int, float, list, dict, Any):
         return text
     if word in ("none", "null") and key.kind is not Any:

@@ -150,6 +150,8 @@ class Data(DataFormat):
 
     isolate_documents: bool = True
     """Packed examples do not attend to each other."""
+    share_prefixes: bool = True
+    """Compute the tokens that examples start with in common only once. The results are the same."""
     mix: list[MixPart] = []
     """Several sets in place of `training.dataset`. One that runs out repeats."""
 

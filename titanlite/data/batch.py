@@ -30,3 +30,6 @@ class Batch:
     span: int | None = None
     """The length of every span that attends to itself, if it is known ahead to be the same in all
     of this data. Padding may cut a sequence's last span short."""
+    groups: np.ndarray | None = None
+    """Which group of its sequence a token belongs to. A group's examples follow each other, and are
+    computed in one micro-batch. With None, each example is a group of its own."""

@@ -14,20 +14,20 @@ from titanlite.cache import VERSION, digest
 from titanlite.config.schema import Job
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
-from titanlite.data.estimate import estimate_sequences
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.mix import Mix
-from titanlite.data.packing import PackedSequence
+from titanlite.data.packing import PackedSequence, packed_sequences, spans_of
 from titanlite.data.prefetch import AHEAD, prefetched
+from titanlite.data.prefixes import computed_share
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
 from titanlite.data.streamed_set import Lane, Place, StreamedSet
 from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.data.tokens import NO_HASHES
 from titanlite.watch.console import progress
 
-__all__ = ["Corpus", "estimate_sequences", "open_corpus"]
-
 STREAM_VALIDATION_BATCHES = 50
+# Sharing must leave less than this to beat a GPU's faster attention for examples of one length.
+WORTH_SHARING = 0.9
 
 DataSet = CachedSet | StreamedSet
 
@@ -62,6 +62,21 @@ class Corpus:
         """The number of packed sequences in an epoch, or None if any set is streamed."""
         sizes = [part.sequences for part in self.training if isinstance(part, CachedSet)]
         return self.mix.sequences_to_see_all(sizes) if len(sizes) == len(self.training) else None
+
+    @cached_property
+    def computed_share(self) -> float:
+        """About what share of the training tokens is computed when prefixes are shared."""
+        if not self.job.data.share_prefixes:
+            return 1.0
+        samples = (
+            part.one_pass()
+            if isinstance(part, CachedSet)
+            else packed_sequences(part.sample.tokens, part.seq_len, part.source.format)
+            for part in self.training
+        )
+        if not self.job.data.isolate_documents:  # A whole sequence is then one span.
+            return computed_share(each.input_ids for each in round_robin(samples))
+        return computed_share(spans_of(round_robin(samples)))
 
     @property
     def fingerprint(self) -> str:
@@ -206,6 +221,8 @@ class Corpus:
         """The value of `Batch.span` for the batches of `sets`."""
         if not self.job.data.isolate_documents:
             return self.job.training.seq_len
+        if self.computed_share < WORTH_SHARING:
+            return None
         spans = {part.span if isinstance(part, CachedSet) else None for part in sets}
         return spans.pop() if len(spans) == 1 else None
 

@@ -1,35 +1,47 @@
-"""Estimating an epoch's sequences from a sample, so that `plan` need not tokenize everything."""
+"""Estimates the data's size from a sample, so that `plan` need not tokenize everything."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from titanlite.config.schema import Job
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.mix import Mix
-from titanlite.data.packing import pack_window
+from titanlite.data.packing import packed_sequences, spans_of
+from titanlite.data.prefixes import computed_share
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import Source, is_streamed, training_sources
 from titanlite.data.tokenizers.tokenizer import Tokenizer
-from titanlite.data.tokens import characters, chunks, flatten
+from titanlite.data.tokens import Tokens, characters, chunks, flatten
 
 SAMPLE_CHARACTERS = 2**21
 
 
-def estimate_sequences(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> int | None:
+class Estimate(NamedTuple):
+    sequences: int | None = None
     """About how many sequences an epoch has, or None for a stream."""
+    computed_share: float = 1.0
+    """About what share of the tokens is computed when prefixes are shared."""
+
+
+def estimate_data(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Estimate:
     streamed = [is_streamed(part.dataset, part) for part in job.data.mix]
     if any(streamed or [is_streamed(job.training.dataset, job.data)]):
-        return None  # This is known without opening the set, which may need the network.
-    sources = training_sources(job)
-    sizes = [
-        estimated_sequences(
-            source, Encoder(source.format, tokenizer, vocab_size), job.training.seq_len
-        )
-        for source in sources
-    ]
-    return Mix([source.weight for source in sources]).sequences_to_see_all(sizes)
+        return Estimate()  # This is known without opening the set, which may need the network.
+    sources, sizes, shares = training_sources(job), [], []
+    for source in sources:
+        tokens, factor = _sample(source, Encoder(source.format, tokenizer, vocab_size))
+        sequences = list(packed_sequences(tokens, job.training.seq_len, source.format))
+        sizes.append(max(1, round(len(sequences) * factor)))
+        shares.append(computed_share(spans_of(sequences)))
+    weights = [source.weight for source in sources]
+    shared = job.data.share_prefixes and job.data.isolate_documents
+    share = float(np.average(shares, weights=weights)) if shared else 1.0
+    return Estimate(Mix(weights).sequences_to_see_all(sizes), share)
 
 
-def estimated_sequences(source: Source, encoder: Encoder, seq_len: int) -> int:
+def _sample(source: Source, encoder: Encoder) -> tuple[Tokens, float]:
+    """The tokens of the set's first rows, and how many times as large the whole set is."""
     sample, read, size = [], 0.0, 0
     for chunk in chunks(source, SAMPLE_CHARACTERS // 8):
         sample += chunk.rows
@@ -45,7 +57,4 @@ def estimated_sequences(source: Source, encoder: Encoder, seq_len: int) -> int:
         cut = {k: v[:SAMPLE_CHARACTERS] if isinstance(v, str) else v for k, v in values.items()}
         sample[-1] = Row(cut, where)
         read *= sum(map(characters, sample)) / size
-    _, sequences = pack_window(
-        flatten(encoder.encode(sample)), seq_len, source.format, np.random.default_rng(0)
-    )
-    return max(1, round(len(sequences) * source.size / read))
+    return flatten(encoder.encode(sample)), source.size / read

@@ -35,6 +35,8 @@ class MicroBatch:
     """The indices of the tokens that go through the head; None for all."""
     labels: Tensor
     """For each scored token, the token that should follow it. A negative label is skipped."""
+    picks_early: bool = False
+    """Whether the last block computes its outputs only for the scored tokens."""
 
 
 class Backbone(nn.Module):
@@ -48,11 +50,19 @@ class Backbone(nn.Module):
         # Not a buffer, so that neither the meta device nor a cast to bfloat16 can touch it.
         self.frequencies, self.amplitude = rope_frequencies(model)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, attentions: Sequence[Attend]) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        attentions: Sequence[Attend],
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The last hidden states: of every token, or only of those with the indices `wanted`."""
         x = self.embed_tokens(input_ids)
         cos, sin = rotation(positions, self.frequencies, self.amplitude)
         for block, attend in zip(self.layers, attentions, strict=True):
-            x = block(x, cos, sin, attend)
+            picks = wanted is not None and block is self.layers[-1]
+            x = block(x, cos, sin, attend, wanted) if picks else block(x, cos, sin, attend)
         return self.norm(x)
 
 
@@ -79,8 +89,10 @@ class Decoder(nn.Module):
         kernel: CrossEntropy,
     ) -> Result:
         """The objective is called in here, while FSDP2 has the head's weights gathered."""
-        hidden = self.tp.gather(self.model(batch.input_ids, batch.positions, batch.attentions))
-        if batch.scored is not None:
+        wanted = batch.scored if batch.picks_early else None
+        hidden = self.model(batch.input_ids, batch.positions, batch.attentions, wanted)
+        hidden = self.tp.gather(hidden)
+        if batch.scored is not None and wanted is None:
             hidden = hidden.index_select(0, batch.scored)
         return objective(Head(self, hidden, kernel), batch)
 

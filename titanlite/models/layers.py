@@ -226,7 +226,16 @@ class Block(Layer):
         return self.self_attn.window
 
     def forward(
-        self, m: Any, x: "Tensor", cos: "Tensor", sin: "Tensor", attend: "Attend"
+        self,
+        m: Any,
+        x: "Tensor",
+        cos: "Tensor",
+        sin: "Tensor",
+        attend: "Attend",
+        wanted: "Tensor | None" = None,
     ) -> "Tensor":
+        """With `wanted`, only those tokens' outputs are computed."""
         x = x + m.self_attn(m.input_layernorm(x), cos, sin, attend)
+        if wanted is not None:
+            x = x.index_select(0, wanted)
         return x + m.mlp(m.post_attention_layernorm(x))

@@ -67,11 +67,15 @@ class Peers:
         self.leads = self.group is None or self.group.rank() == 0
 
     def any(self, flag: bool) -> bool:
+        return bool(self.most(flag, torch.uint8))
+
+    def most(self, number: int, dtype: torch.dtype = torch.int32) -> int:
+        """The largest of every rank's `number`."""
         if self.group is None:
-            return flag
-        raised = torch.tensor([flag], dtype=torch.uint8)
-        dist.all_reduce(raised, dist.ReduceOp.MAX, self.group)
-        return bool(raised)
+            return number
+        largest = torch.tensor([number], dtype=dtype)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return int(largest)
 
     def gather(self, value: Any) -> list[Any]:
         return gather(value, self.group)

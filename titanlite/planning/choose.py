@@ -76,6 +76,12 @@ class Plan:
         batch = {"global_batch_size": self.global_batch_size}
         return replace(work, job=work.job.updated(training=batch))
 
+    def sharing(self) -> str:
+        """What shared prefixes save, in words; empty if that is next to nothing."""
+        if (share := self.work.computed_share) > 0.99:
+            return ""
+        return f"examples share their starts, so about {share:.0%} of the tokens need computing"
+
     def advice(self) -> str:
         """How to make the job fit. For a plan that should fit but ran out, how to use less."""
         return (
@@ -85,7 +91,11 @@ class Plan:
 
 
 def make_plan(
-    job: Job, architecture: Architecture, hardware: Hardware, sequences_per_epoch: int | None = None
+    job: Job,
+    architecture: Architecture,
+    hardware: Hardware,
+    sequences_per_epoch: int | None = None,
+    computed_share: float = 1.0,
 ) -> Plan:
     """Keys that the job sets are kept. If nothing fits, the plan needs as little as it can."""
     check_layout(job.parallelism, architecture, hardware)
@@ -95,7 +105,11 @@ def make_plan(
         training={"mixed_precision_param": precision},
         compile={"enable": hardware.kind in ("cuda", "neuron")},
     )
-    work = Workload(planned, architecture, hardware, sequences_per_epoch)
+    # A CPU that compiles, and Trainium, have no attention for examples that share a start.
+    shares = hardware.kind == "cuda" or (hardware.kind == "cpu" and not planned.compile.enable)
+    work = Workload(
+        planned, architecture, hardware, sequences_per_epoch, computed_share if shares else 1.0
+    )
     strategy = best_strategy(work)
     tensor, seq_len = strategy.layout.tensor, job.training.seq_len
     if (on_accelerator or planned.compile.enable) and strategy.micro_batch_size * seq_len % tensor:

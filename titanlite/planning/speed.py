@@ -47,7 +47,15 @@ def step_seconds(work: Workload, strategy: Strategy) -> float:
         micro_batch += overlapped(sending(fsdp_bytes, shard, shard * tensor), unhidden)
         micro_batch += 2 * fsdp_bytes / rates.memory  # It copies them out of or into a buffer.
     update = UPDATE_BYTES * whole.trained / shard / rates.memory
-    return strategy.micro_batches * micro_batch + step + update
+    return _micro_batches_run(work, strategy) * micro_batch + step + update
+
+
+def _micro_batches_run(work: Workload, strategy: Strategy) -> float:
+    """Shared prefixes leave fewer. On a GPU the last one is, on average, half padding."""
+    needed = strategy.micro_batches * work.computed_share
+    if work.hardware.kind == "cpu" or work.computed_share == 1:
+        return needed
+    return min(strategy.micro_batches, max(1, needed + 0.5))
 
 
 def _compute_seconds(work: Workload, strategy: Strategy) -> float:

@@ -1,10 +1,10 @@
-"""A batch's FLOPs, counted as torchtitan counts them, but without the work that we skip."""
+"""A micro-batch's FLOPs, counted as torchtitan counts them, but without the work that we skip."""
 
 from collections import Counter
 
 import numpy as np
 
-from titanlite.data.batch import IGNORE, PADDING, Batch
+from titanlite.data.prefixes import Layout
 from titanlite.models.architecture import EMBEDDING, HEAD, Architecture
 from titanlite.models.weight import Weight
 
@@ -24,12 +24,11 @@ class FlopCounter:
         for block in model.blocks:
             self.pair[block.window] += round(12 * block.activations(1).queries)
 
-    def __call__(self, batch: Batch) -> float:
-        positions = batch.positions[batch.examples != PADDING]
+    def __call__(self, layout: Layout) -> float:
+        positions = layout.positions[layout.real]
         attention = 0
         for window, flops in self.pair.items():
             earlier = np.minimum(positions, window - 1) if window else positions
             # torchtitan counts an example's whole square of scores: twice the causal triangle.
             attention += flops * int((2 * earlier + 1).sum())
-        trained = int((batch.labels != IGNORE).sum())
-        return float(self.body * len(positions) + self.head * trained + attention)
+        return float(self.body * len(positions) + self.head * len(layout.scored) + attention)

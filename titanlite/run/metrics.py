@@ -26,6 +26,8 @@ class Progress:
     tokens: int = 0
     elapsed: float = 0.0
     position: dict[str, Any] = field(default_factory=dict)
+    computed_tokens: int = 0
+    """`tokens`, less those that a shared prefix has saved."""
 
 
 class Metrics:
@@ -71,6 +73,7 @@ class Metrics:
         (step, lr, pending), self.pending = self.pending, None
         totals, finished = pending()
         self.progress.tokens += round(totals.tokens)
+        self.progress.computed_tokens += round(totals.computed_tokens)
         self.progress.elapsed = finished - self.origin
         self.tokens += totals.tokens
         self.flops += totals.flops
@@ -86,6 +89,7 @@ class Metrics:
             "grad_norm": totals.grad_norm,
             "lr": lr,
             "tokens": self.progress.tokens,
+            "computed_tokens": self.progress.computed_tokens,
             "tokens_per_second": speed,
             "tokens_per_second_per_device": speed / hardware.count,
             "mfu": 100 * work / hardware.peak_flops if hardware.peak_flops else None,

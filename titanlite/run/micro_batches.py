@@ -1,61 +1,101 @@
-"""Cutting a rank's rows into micro-batches on the device. Every shape is decided on the host."""
+"""Cuts a rank's share of a batch into micro-batches. Every shape is decided on the host."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from titanlite.backends.device import Device
-from titanlite.data.batch import IGNORE, PADDING, Batch
+from titanlite.config.resolved import Training
+from titanlite.data import prefixes
+from titanlite.data.batch import IGNORE, Batch
+from titanlite.data.prefixes import Layout
 from titanlite.models.decoder import MicroBatch
+from titanlite.parallel.mesh import Mesh
+
+_NONE = np.zeros(0, np.int64)
+EMPTY = Layout(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros(0, bool))
+MOSTLY_SCORED = 0.9  # Above this share, picking the scored tokens early saves nothing.
 
 
-def micro_batches(
-    batch: Batch, rows: int, windows: list[int | None], tp_degree: int, device: Device
-) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-    """Each micro-batch, and for each of its labels the number of its example within it."""
-    seq_len = batch.input_ids.shape[1]
-    for start in range(0, len(batch.input_ids), rows):
-        arrays = (batch.input_ids, batch.labels, batch.positions, batch.examples)
-        tokens = np.stack([array[start : start + rows].ravel() for array in arrays])
-        if device.fixed_shapes:
-            length = rows * seq_len
+class OnDevice(NamedTuple):
+    micro_batch: MicroBatch
+    origins: np.ndarray
+    """For each of its labels, the index in the flattened arrays of the `Batch`; -1 for none."""
+
+
+class MicroBatcher:
+    def __init__(
+        self,
+        training: Training,
+        share_prefixes: bool,
+        windows: list[int | None],
+        mesh: Mesh,
+        device: Device,
+    ) -> None:
+        self.size, self.seq_len = training.local_batch_size, training.seq_len
+        self.shares = share_prefixes and device.attends_to_trees
+        self.windows, self.mesh, self.device = windows, mesh, device
+
+    def lay_out(self, batch: Batch) -> list[Layout]:
+        """How to compute the batch. This never changes which examples it holds."""
+        fixed = self.device.fixed_shapes
+        layouts = prefixes.packed(batch, self.size, keep_padding=fixed)
+        if not self.shares:
+            return layouts
+        layouts = [layout for layout in layouts if layout.real.any()]
+        # With a span, a GPU has chosen an attention kernel that takes no branches.
+        if not (fixed and batch.span):
+            trees = prefixes.shared(batch, self.size * self.seq_len)
+            # With fixed shapes, only a whole micro-batch can be saved.
+            if trees and (not fixed or len(trees) < len(layouts)):
+                layouts = trees
+        count = max(1, len(layouts))
+        if self.mesh.shards > 1:  # FSDP2's ranks gather the weights together, in every pass.
+            count = self.device.peers.most(count)
+        return layouts + [EMPTY] * (count - len(layouts))
+
+    def to_device(self, layout: Layout, batch: Batch) -> OnDevice:
+        device, tokens = self.device, len(layout.input_ids)
+        length = self.size * self.seq_len
+        if not device.fixed_shapes:
+            length = _round_up(tokens, self.mesh.tp.degree)
+        # The padding attends only to itself, at most a sequence at a time.
+        padding = np.arange(length - tokens) % self.seq_len
+        input_ids = np.append(layout.input_ids, np.zeros_like(padding))
+        positions = np.append(layout.positions, padding)
+        ends = np.append(layout.ends, tokens + prefixes.packed_ends(padding))
+
+        scored: np.ndarray | None = None
+        if device.scored_multiple:
+            extra = 0, _round_up(len(layout.scored), device.scored_multiple) - len(layout.scored)
+            scored = np.pad(layout.scored, extra)
+            origins = np.pad(layout.origins, extra, constant_values=-1)
         else:
-            # One token stays even of empty rows, as the other ranks wait for this one's passes.
-            tokens = tokens[:, tokens[3] != PADDING]
-            length = _round_up(tokens.shape[1], tp_degree)
-        input_ids, labels, positions, examples = _padded(tokens, length, seq_len)
+            origins = np.full(length, -1)
+            origins[layout.scored] = layout.origins
+        labels = np.where(origins < 0, IGNORE, batch.labels.ravel()[origins])
 
         # The span is the same in all of the data, so the kernel never changes in mid-run.
-        span = batch.span
         attentions = {
-            window: device.attention(
-                positions, window, None if window and span and window < span else span
-            )
-            for window in set(windows)
+            window: device.attention(positions, ends, window, _span_within(batch.span, window))
+            for window in set(self.windows)
         }
-        example_numbers = np.cumsum((np.diff(examples, prepend=PADDING) != 0) | (positions == 0))
-        scored = None
-        if device.scored_multiple:
-            scored = np.flatnonzero(labels != IGNORE)
-            extra = (0, _round_up(len(scored), device.scored_multiple) - len(scored))
-            labels = np.pad(labels[scored], extra, constant_values=IGNORE)
-            scored = np.pad(scored, extra)
-            example_numbers = example_numbers[scored]
+        # A compiled block takes one shape, and under TP a rank has only its share of the tokens.
+        free_shapes = not device.fixed_shapes and self.mesh.tp.degree == 1
         micro_batch = MicroBatch(
             device.put(input_ids),
             device.put(positions),
-            [attentions[window] for window in windows],
+            [attentions[window] for window in self.windows],
             None if scored is None else device.put(scored),
             device.put(labels),
+            picks_early=free_shapes and len(labels) < MOSTLY_SCORED * length,
         )
-        yield micro_batch, example_numbers
+        return OnDevice(micro_batch, origins)
+
+
+def _span_within(span: int | None, window: int | None) -> int | None:
+    return None if span and window and window < span else span
 
 
 def _round_up(count: int, multiple: int) -> int:
     return max(1, -(-count // multiple)) * multiple
-
-
-def _padded(tokens: np.ndarray, length: int, seq_len: int) -> np.ndarray:
-    padding = np.tile([[0], [IGNORE], [0], [PADDING]], length - tokens.shape[1])
-    padding[2] = np.arange(padding.shape[1]) % seq_len
-    return np.ascontiguousarray(np.concatenate([tokens, padding], axis=1))

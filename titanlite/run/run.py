@@ -35,7 +35,9 @@ class Run:
         self.upgraded: list[str] = []
         """Which of "data" and "tokenizer" an earlier release read differently."""
         if self.saved:
-            self.progress = Progress(*(self.saved.progress[key.name] for key in fields(Progress)))
+            # Release 0.1.0 computed every token, and did not count them apart.
+            stored = {"computed_tokens": self.saved.progress["tokens"]} | self.saved.progress
+            self.progress = Progress(*(stored[key.name] for key in fields(Progress)))
             compare = setup.corpus.compare
             self.upgraded = changed_by_upgrade(self.job, setup.identity, self.saved, compare)
         if "data" in self.upgraded:

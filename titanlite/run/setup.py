@@ -84,7 +84,7 @@ def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
     check_layout(job.parallelism, model, hardware)
 
     corpus = open_corpus(job, inputs.tokenizer, model.vocab_size)
-    plan = make_plan(job, model, hardware, corpus.sequences_per_epoch)
+    plan = make_plan(job, model, hardware, corpus.sequences_per_epoch, corpus.computed_share)
     length = length_keys(job, plan.global_batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     if training:
         _check_fit(plan)

@@ -24,6 +24,7 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
         "Model": f"{name.strip()}: {count.all:,} parameters, {trained} trained",
         "LoRA": _lora(job.lora),
         **setup.corpus.summary(),
+        "Sharing": plan.sharing(),
         "Steps": f"{training.steps:,}, each a batch of {training.global_batch_size:,} x "
         f"{training.seq_len:,} tokens, seed {job.debug.seed}"
         + (f"; validation every {job.validation.freq:,}" if job.validation.enable else ""),

@@ -1,7 +1,6 @@
 """A model on its devices: loading it, taking one optimizer step, and validating."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from titanlite.backends.device import Device
-from titanlite.data.batch import IGNORE, PADDING, Batch
+from titanlite.data.batch import PADDING, Batch
 from titanlite.data.corpus import Corpus
+from titanlite.data.prefixes import Layout
 from titanlite.kernels.float8 import quantize
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.models import float8
-from titanlite.models.decoder import Decoder, MicroBatch
+from titanlite.models.decoder import Decoder
 from titanlite.models.recompute import wrap_blocks
 from titanlite.objectives import objective_named
 from titanlite.objectives.base import Sums
@@ -25,7 +25,7 @@ from titanlite.run.checkpoints.store import load
 from titanlite.run.flops import FlopCounter
 from titanlite.run.inputs import ResolvedInputs
 from titanlite.run.loading import load_weights
-from titanlite.run.micro_batches import micro_batches
+from titanlite.run.micro_batches import MicroBatcher
 
 
 class StepTotals(NamedTuple):
@@ -35,6 +35,7 @@ class StepTotals(NamedTuple):
     items: float
     """What the objective's loss and metrics are divided by."""
     tokens: float
+    computed_tokens: float
     flops: float
     grad_norm: float
     """Of the mean gradient, before clipping."""
@@ -70,7 +71,8 @@ class Trainer:
         wrap_blocks(self.model, job.activation_checkpoint, compiler, device.recompute)
         self.engine = device.engine(self.model, self.mesh, job)
         self.flops = FlopCounter(architecture, self.model.weights)
-        self.windows = architecture.windows
+        shares, windows = job.data.share_prefixes, architecture.windows
+        self.batcher = MicroBatcher(job.training, shares, windows, self.mesh, device)
 
         self.objective = objective_named(job.objective.name)()
         self.metric_names: list[str] = []
@@ -104,28 +106,30 @@ class Trainer:
         entropy = [self.job.debug.seed, step, self.device.rank.rank]
         self.device.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         with self.device.watching("training", step):
-            sums = self._forward_and_backward(batch)
-            work = np.array([(batch.examples != PADDING).sum(), self.flops(batch)], np.float32)
+            layouts = self.batcher.lay_out(batch)
+            sums = self._forward_and_backward(batch, layouts)
+            tokens, computed = (batch.examples != PADDING).sum(), sum(e.real.sum() for e in layouts)
+            work = np.array([tokens, computed, sum(map(self.flops, layouts))], np.float32)
             totals = self.engine.clip_and_update(lr, torch.cat([sums, self.device.put(work)]))
             float8.quantize_weights(self.cast_ahead, self.quantize)
             self.device.flush()
             read = self.device.read(totals)
 
         def wait() -> tuple[StepTotals, float]:
-            (loss, items, *metrics, tokens, flops, norm), finished = read()
+            (loss, items, *metrics, tokens, computed, flops, norm), finished = read()
             named = dict(zip(self.metric_names, metrics, strict=True))
-            return StepTotals(loss, items, tokens, flops, norm, named), finished
+            return StepTotals(loss, items, tokens, computed, flops, norm, named), finished
 
         return wait
 
-    def _forward_and_backward(self, batch: Batch) -> Tensor:
+    def _forward_and_backward(self, batch: Batch, layouts: list[Layout]) -> Tensor:
         """Accumulate the gradients. Returns this rank's summed loss, items and metrics."""
-        count = math.ceil(len(batch.input_ids) / self.job.training.local_batch_size)
         parts = []
-        for number, (micro_batch, _) in enumerate(self._cut(batch), 1):
-            self.engine.begin_micro_batch(last=number == count)
+        for number, layout in enumerate(layouts, 1):
+            micro_batch, _ = self.batcher.to_device(layout, batch)
+            self.engine.begin_micro_batch(last=number == len(layouts))
             sums = self.model(micro_batch, self.objective, self.loss_kernel)
-            self.engine.backward(sums.loss, last=number == count)
+            self.engine.backward(sums.loss, last=number == len(layouts))
             parts.append(self._stacked(sums))
             self.device.flush()
         return torch.stack(parts).sum(0)
@@ -152,22 +156,22 @@ class Trainer:
     def _score(self, batch: Batch) -> np.ndarray:
         """The objective's sums, the number of examples, and how many have a wrong token."""
         queued = []
-        for micro_batch, examples in self._cut(batch):
+        for layout in self.batcher.lay_out(batch):
+            micro_batch, origins = self.batcher.to_device(layout, batch)
             sums = self.model(micro_batch, self.objective, self.loss_kernel)
-            queued.append((self._stacked(sums), sums.correct, micro_batch.labels, examples))
+            queued.append((self._stacked(sums), sums.correct, origins))
             self.device.flush()
+        # Each example gets a number of its own, from its sequence and its place in that.
+        examples = (
+            batch.examples + np.arange(len(batch.examples))[:, None] * batch.examples.size
+        ).ravel()
         results = []
-        for stacked, correct, labels, examples in queued:
-            trained = labels.cpu().numpy() != IGNORE
-            wrong = trained & ~correct.cpu().numpy()
-            results.append([*stacked.tolist(), len({*examples[trained]}), len({*examples[wrong]})])
+        for stacked, correct, origins in queued:
+            scored, wrong = origins[origins >= 0], origins[(origins >= 0) & ~correct.cpu().numpy()]
+            results.append([*stacked.tolist(), len({*examples[scored]}), len({*examples[wrong]})])
         return np.sum(results, axis=0)
 
     def _stacked(self, sums: Sums) -> Tensor:
         self.metric_names = list(sums.metrics)
         values = sums.loss, sums.items, *sums.metrics.values()
         return torch.stack([value.detach().float() for value in values])
-
-    def _cut(self, batch: Batch) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        size = self.job.training.local_batch_size
-        return micro_batches(batch, size, self.windows, self.mesh.tp.degree, self.device)

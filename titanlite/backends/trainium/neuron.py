@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 class NeuronDevice(Device):
     kind = backend = compiler = "neuron"
     scored_multiple = None
+    attends_to_trees = False
 
     def __init__(self, job: ResolvedJob, rank: Rank) -> None:
         super().__init__(job, rank)
@@ -43,7 +44,9 @@ class NeuronDevice(Device):
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
         """Does nothing: the Neuron runtime has its own timeouts."""
 
-    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+    def attention(
+        self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
+    ) -> Attend:
         # Ignore `span`. It varies with the data, and each value would compile a graph.
         seq_len = self.seq_len
         if not self.isolates and (window or seq_len) >= seq_len:

@@ -109,7 +109,9 @@ class XlaDevice(Device):
 
         return ZeroOne(model, mesh, settings, library_zero)
 
-    def attention(self, positions: np.ndarray, window: int | None, span: int | None) -> Attend:
+    def attention(
+        self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
+    ) -> Attend:
         # Ignore `span`. It varies with the data, and each value would compile a graph.
         seq_len = self.seq_len
         if self.flash and (window or seq_len) >= seq_len:
