@@ -5,8 +5,8 @@ python benchmarks/compare.py [WORKLOAD ...] [--only LABEL ...] [--peers PYTHON] 
 With no workload, it runs all that this machine can. Results are saved after every run, and those
 of `--only` join the ones already saved, so a long workload can be split over several commands.
 
-The peers live in an environment of their own: `trl peft` for c, `unsloth` for a and a-dolly, and
-`torchtitan==0.2.2 torchao` for b.
+The peers live in an environment of their own: `trl peft` for the c workloads, `unsloth` for a and
+a-dolly, and `torchtitan==0.2.2 torchao` for b.
 """
 
 import argparse
@@ -17,9 +17,11 @@ import os
 import platform
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from measure import PEERS, measure
@@ -63,7 +65,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> l
     """Run a workload in `folder`, and keep its results in `saved`. Returns the runs that failed."""
     workload = WORKLOADS[name](args)
     chosen = [run for run in workload.runs if not args.only or run.label in args.only]
-    gpu = args.gpu and name not in ("c", "muon-cpu")
+    gpu = args.gpu and name.partition("-")[0] != "c" and name != "muon-cpu"
     result = starting_result(name, workload, chosen, args.gpu_name if gpu else cpu_name(), args)
     if args.only and saved.exists():
         result = joined(json.loads(saved.read_text()), result, args.only, saved)
@@ -75,9 +77,10 @@ def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> l
         if runs:
             write_text(saved, json.dumps(result, indent=1) + "\n")
 
-    runs, adapters, failed = result["runs"], {}, []
+    runs, adapters, failed, repeats = result["runs"], {}, [], defaultdict(list)
     follow_ups = [] if args.only else workload.more(runs)
-    for number, run in enumerate(itertools.chain(chosen, follow_ups)):
+    # The tools take turns, so that a slow spell of the machine does not fall on one of them.
+    for number, run in enumerate(itertools.chain(chosen * args.repeats, follow_ups)):
         print(f"== {name}: {run.label}", file=sys.stderr)
         try:
             figures = measure(run, folder, f"run-{number}", args.peers, gpu)
@@ -90,11 +93,14 @@ def compare(name: str, args: argparse.Namespace, folder: Path, saved: Path) -> l
             settings = dict(run.settings)
             if Path(settings.get("training.dataset", "")).is_absolute():
                 settings["training.dataset"] = Path(settings["training.dataset"]).name
-            runs[run.label] = {"tool": run.tool, "settings": settings, **figures}
+            repeats[run.label].append(figures)
+            values = [each[workload.figure] for each in repeats[run.label]]
+            median = repeats[run.label][values.index(statistics.median_low(values))]
+            runs[run.label] = {"tool": run.tool, "settings": settings, **median, "repeats": values}
             adapters[run.label] = f"run-{number}/adapter"
         save()
 
-    if name == "c":
+    if name in ("c", "c-labels"):
         scores = output_of(args.peers, PEERS / "score.py", *adapters.values(), folder=folder)
         before, *losses = json.loads(scores)
         for label, loss in zip(adapters, losses, strict=True):
@@ -108,10 +114,12 @@ def starting_result(
 ) -> dict:
     """What the page says about a workload, before any run has been added."""
     has_peers = any(run.tool != "titanlite" for run in workload.runs)
+    options = ["--peers PYTHON"] * has_peers + ["--pairs FILE"] * (name == "c-pairs")
+    options += [f"--repeats {args.repeats}"] * (args.repeats > 1)
     return {
         "title": workload.title,
         "figure": workload.figure,
-        "command": f"python benchmarks/compare.py {name}" + " --peers PYTHON" * has_peers,
+        "command": " ".join(["python benchmarks/compare.py", name, *options]),
         "date": datetime.date.today().isoformat(),
         "hardware": hardware,
         "versions": [
@@ -159,12 +167,13 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         "--dolly",
         type=path_or_name,
         default="databricks/databricks-dolly-15k",
-        help="Dolly's rows, for c and a-dolly",
+        help="Dolly's rows, for c, c-labels and a-dolly",
     )
     add("--tokenizer", type=path_or_name, help="for a-dolly, in place of Qwen3's from the Hub")
     add("--text", type=path_or_name, default="python_docs", help="for precision and muon-cpu")
     add("--corpus", type=path_or_name, default="c4", help="70 million tokens or more, for muon-gpu")
-    add("--trl-rate", type=float, default=4.3e-4, help="in c, to match titanlite's gain")
+    add("--repeats", type=int, default=1, metavar="N", help="run each N times; keep the median")
+    add("--pairs", type=path_or_name, help="LLaMA-Factory's data/dpo_en_demo.json, for c-pairs")
     args = parser.parse_args(argv)
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(WORKLOADS)}")
@@ -181,6 +190,10 @@ def main() -> int:
     args.gpu_name = output_of(sys.executable, "-c", ASK_GPU)
     args.gpu = bool(args.gpu_name)
     possible = [n for n, make in WORKLOADS.items() if args.gpu or args.small or not make(args).gpu]
+    if not args.pairs:
+        if "c-pairs" in args.workloads:
+            sys.exit("c-pairs needs its file. Name it with --pairs.")
+        possible.remove("c-pairs")
     if impossible := set(args.workloads) - set(possible):
         sys.exit(f"No GPU was found for {', '.join(sorted(impossible))}. --small rehearses here.")
     if args.only:

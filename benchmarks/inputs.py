@@ -16,6 +16,17 @@ from titanlite.data.tokenizers.load import load_tokenizer
 from titanlite.models.read_config import read_architecture
 
 FIRST_PLAIN_TOKEN = 300  # Above the byte tokenizer's special tokens, which a peer might mask.
+DOLLY_TEXTS = ("instruction", "context", "response")
+CATEGORY_GUIDE = """\
+Name the category of the user's request. Answer with one of these names and nothing else.
+brainstorming: wants ideas, as in "Suggest five names for a bakery."
+classification: sorts things, as in "Is a tomato a fruit or a vegetable?"
+closed_qa: asks about a text, as in "In this passage, who won?"
+creative_writing: wants a story or poem, as in "Write a haiku about rain."
+general_qa: wants advice, as in "Why do people keep cats?"
+information_extraction: pulls out facts, as in "List the dates in this article."
+open_qa: wants a fact, as in "What is the capital of Peru?"
+summarization: shortens a text, as in "Sum up this report.\""""
 
 
 def write_rows(path: Path, rows: Iterable[dict]) -> None:
@@ -37,16 +48,53 @@ def conversations(folder: Path, dolly: str, longest: int, trained: int, held_out
     write_rows(folder / "data.jsonl", itertools.islice(rows, trained))
 
 
+def short_answers(folder: Path, dolly: str, trained: int, held_out: int, labels: bool) -> None:
+    """Write Dolly's first short rows as chats. With `labels`, the answer is the row's category,
+    after a system prompt that lists each category with an example."""
+    rows = (row for row in _rows(dolly) if sum(map(len, map(row.get, DOLLY_TEXTS))) < 1500)
+    chats = (_chat(_question(row), row["response"]) for row in rows)
+    if labels:
+        chats = (_chat(row["instruction"], row["category"], CATEGORY_GUIDE) for row in rows)
+    write_rows(folder / "held_out.jsonl", itertools.islice(chats, held_out))
+    write_rows(folder / "data.jsonl", itertools.islice(chats, trained))
+
+
+def short_pairs(folder: Path, name: str, count: int) -> None:
+    """Write the first short single-turn pairs of a file in LLaMA-Factory's format, in TRL's."""
+    pairs = []
+    for row in _rows(name):
+        turns = [*row["conversations"], row["chosen"], row["rejected"]]
+        if len(turns) == 3 and sum(len(turn["value"]) for turn in turns) < 3400:
+            question, chosen, rejected = (turn["value"] for turn in turns)
+            liked, disliked = _chat(question, chosen), _chat(question, rejected)
+            answers = {"chosen": liked["completion"], "rejected": disliked["completion"]}
+            pairs.append({"prompt": liked["prompt"], **answers})
+    write_rows(folder / "data.jsonl", pairs[:count])
+
+
+def _rows(name: str) -> Iterator[dict]:
+    job = job_from({"model": {"flavor": "debugmodel"}, "training": {"dataset": name}})
+    return (row.values for row in training_sources(job)[0].rows())
+
+
+def _question(row: dict) -> str:
+    return "\n\n".join(filter(None, [row["instruction"], row["context"]]))
+
+
+def _chat(question: str, answer: str, system: str | None = None) -> dict:
+    start = [{"role": "system", "content": system}] if system else []
+    return {
+        "prompt": [*start, {"role": "user", "content": question}],
+        "completion": [{"role": "assistant", "content": answer}],
+    }
+
+
 def _fitting(dolly: str, model: str, longest: int) -> Iterator[dict]:
     job = job_from({"model": {"pretrained": model}, "training": {"dataset": dolly}})
     (source,), tokenizer = training_sources(job), load_tokenizer(model)
     encoder = Encoder(source.format, tokenizer, tokenizer.vocab_size)
     for row in source.rows():
-        question = "\n\n".join(filter(None, [row.values["instruction"], row.values["context"]]))
-        values = {
-            "prompt": [{"role": "user", "content": question}],
-            "completion": [{"role": "assistant", "content": row.values["response"]}],
-        }
+        values = _chat(_question(row.values), row.values["response"])
         (example,) = encoder.encode([Row(values, row.where)])
         if len(example.input_ids) < longest:  # TRL keeps the newline after the last turn.
             yield values

@@ -12,7 +12,7 @@ import tomli_w
 from workloads import Run
 
 PEERS = Path(__file__).resolve().parent / "peers"
-SCRIPTS = {"trl": "sft.py", "unsloth": "sft.py", "torchtitan": "titan.py"}
+SCRIPTS = {"trl": "trainers.py", "unsloth": "trainers.py", "torchtitan": "titan.py"}
 WARM_STEPS = 5
 
 

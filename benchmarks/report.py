@@ -41,8 +41,9 @@ TARGETS = [
     Target("B, float8", "b", "titanlite, float8", "torchtitan, float8", 1.3),
     Target("Muon, size s, GPU", "muon-gpu", "Muon", "AdamW", 1.4),
     Target("Muon, 0.9M parameters, CPU", "muon-cpu", "Muon", "AdamW", 1.4),
-    Target("C", "c", "titanlite", "TRL, defaults", 3),
-    Target("C", "c", "titanlite", "TRL, best", 1),
+    Target("C, answers", "c", "titanlite", "TRL, best", 2.9),
+    Target("C, labels", "c-labels", "titanlite", "TRL, best", 7),
+    Target("C, pairs", "c-pairs", "titanlite", "TRL, best", 3),
 ]
 
 
@@ -98,10 +99,20 @@ def _details(result: dict) -> str:
     parts = [
         f"### {result['title']}",
         _table(["run", *(COLUMNS[key][0] for key in keys)], rows),
+        _repeats(runs),
         _precision(runs) if {"float32", "bfloat16", "float8"} <= runs.keys() else "",
         f"{result['hardware']}; {versions}; {result['date']}. `{result['command']}`",
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _repeats(runs: dict) -> str:
+    spreads = [
+        f"{label}: {', '.join(f'{value:.1f}' for value in run['repeats'])}"
+        for label, run in runs.items()
+        if len(run.get("repeats", ())) > 1
+    ]
+    return f"Each figure is the median run's. {'; '.join(spreads)}." if spreads else ""
 
 
 def _precision(runs: dict) -> str:
@@ -127,7 +138,7 @@ def _chart(results: dict, path: Path) -> None:
         [t.ratio for t in TARGETS], places, s=200, c="k", marker="|", label="target", zorder=3
     )
     axes.set(xlabel="titanlite's speed, as a multiple of the other's", ylim=(len(TARGETS), -1))
-    axes.set_xlim(0, 1.15 * max(*lengths, 3))
+    axes.set_xlim(0, 1.15 * max(*lengths, *(t.ratio for t in TARGETS)))
     axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)
 

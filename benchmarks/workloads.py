@@ -209,31 +209,41 @@ def pretraining(args: Namespace) -> Workload:
     return Workload(title, "tokens_per_second", runs, prepare)
 
 
-def laptop(args: Namespace) -> Workload:
-    examples, held_out, longest = (8, 4, 96) if args.small else (64, 48, 512)
+def laptop(args: Namespace, work: str) -> Workload:
+    """TRL is at its fastest: one example at a time, so no padding, and no recomputation."""
+    count = 24 if work == "pairs" else 96
+    count, held_out = (4, 2) if args.small else (count, 24)
 
     def prepare(folder: Path) -> None:
         inputs.pretrained_model(folder, f"{SMOL}-Instruct")
-        inputs.conversations(folder, args.dolly, longest, examples, held_out)
+        if work == "pairs":
+            inputs.short_pairs(folder, args.pairs, count)
+        else:
+            inputs.short_answers(folder, args.dolly, count, held_out, labels=work == "labels")
 
+    rate = 5e-5 if work == "pairs" else 2e-4
     job = {
         "model.pretrained": "model",
         "training.dataset": "data.jsonl",
-        "training.seq_len": longest,
+        "training.global_batch_size": 2,  # Of 2,048 tokens: about as many examples as TRL's step.
         "lora.rank": 16,
+        "optimizer.lr": rate,
     }
-    defaults = {"rank": 16, "bf16": False, "learning_rate": args.trl_rate}
-    unpadded = defaults | {
+    best = {
+        "rank": 16,
+        "bf16": False,
+        "learning_rate": rate,
         "recompute": False,
         "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 8,
+        "gradient_accumulation_steps": 8 if work == "pairs" else 16,
     }
-    runs = [
-        Run("titanlite", job),
-        Run("TRL, defaults", defaults, "trl"),
-        Run("TRL, best", unpadded, "trl"),
-    ]
-    title = f"C: LoRA rank 16 on SmolLM2-135M-Instruct, float32, {examples} Dolly examples"
+    runs = [Run("titanlite", job), Run("TRL, best", best, "trl")]
+    what = {
+        "answers": "Dolly examples",
+        "labels": "Dolly instructions and their categories, after one system prompt",
+        "pairs": "preference pairs, with DPO",
+    }
+    title = f"C, {work}: LoRA rank 16 on SmolLM2-135M-Instruct, float32, {count} {what[work]}"
     return Workload(title, "command_seconds", runs, prepare, gpu=False)
 
 
@@ -331,7 +341,9 @@ WORKLOADS = {
     "a": lora,
     "a-dolly": lora_on_dolly,
     "b": pretraining,
-    "c": laptop,
+    "c": partial(laptop, work="answers"),
+    "c-labels": partial(laptop, work="labels"),
+    "c-pairs": partial(laptop, work="pairs"),
     "muon-cpu": partial(muon, gpu=False),
     "muon-gpu": partial(muon, gpu=True),
     "first-step": first_step,

@@ -74,7 +74,7 @@ def keep(folder, name, figure, runs):
 def test_the_page_is_written_from_the_results_between_its_markers(tmp_path):
     speeds = {"titanlite": {"tokens_per_second": 1500}, "torchtitan": {"tokens_per_second": 1000}}
     keep(tmp_path, "b", "tokens_per_second", speeds)
-    times = {"titanlite": {"command_seconds": 50}, "TRL, defaults": {"command_seconds": 200}}
+    times = {"titanlite": {"command_seconds": 50}, "TRL, best": {"command_seconds": 200}}
     keep(tmp_path, "c", "command_seconds", times)
     sweep = {
         "AdamW, poor rate": {"validation_loss": 2.4, "training_seconds": 90},
@@ -93,7 +93,7 @@ def test_the_page_is_written_from_the_results_between_its_markers(tmp_path):
     assert "| B, bfloat16 | torchtitan | 1.15x | 1.50x |" in text
     assert "| B, float8 | torchtitan, float8 | 1.3x | not measured |" in text
     assert "| A on Dolly | Unsloth | 2x | not measured |" in text
-    assert "| C | TRL, defaults | 3x | 4.00x |" in text
+    assert "| C, answers | TRL, best | 2.9x | 4.00x |" in text
     assert "| Muon, 0.9M parameters, CPU | AdamW | 1.4x | 1.25x |" in text
     assert "| titanlite | 1,500 | 3.000 | 2.500 |" in text and "| lost | failed |" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")

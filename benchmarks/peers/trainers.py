@@ -1,6 +1,6 @@
-"""LoRA on `model/` and `data.jsonl` with TRL's SFTTrainer, plain or under Unsloth.
+"""LoRA on `model/` and `data.jsonl` with TRL's SFTTrainer or DPOTrainer, plain or under Unsloth.
 
-python sft.py trl|unsloth FOLDER SETTINGS_JSON. It writes FOLDER/metrics.jsonl.
+python trainers.py trl|unsloth FOLDER SETTINGS_JSON. It writes FOLDER/metrics.jsonl.
 """
 
 import json
@@ -66,14 +66,16 @@ def main(tool: str, folder: str, settings: dict) -> None:
 
     import torch
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     if not recompute:
         settings["gradient_checkpointing"] = False
     if not torch.cuda.is_available():
         settings["use_cpu"] = True  # Without it, bf16 is refused.
     rows = [json.loads(line) for line in Path("data.jsonl").read_text().splitlines()]
-    config = SFTConfig(
+    pairs = "chosen" in rows[0]
+    Config, Trainer = (DPOConfig, DPOTrainer) if pairs else (SFTConfig, SFTTrainer)
+    config = Config(
         output_dir=folder,
         num_train_epochs=1,
         logging_steps=1,
@@ -81,7 +83,7 @@ def main(tool: str, folder: str, settings: dict) -> None:
         report_to="none",
         **settings,
     )
-    trainer = SFTTrainer(args=config, train_dataset=Dataset.from_list(rows), **model)
+    trainer = Trainer(args=config, train_dataset=Dataset.from_list(rows), **model)
     record_steps(trainer, Path(folder, "metrics.jsonl"))
     trainer.train()
     trainer.save_model(f"{folder}/adapter")
