@@ -1,15 +1,27 @@
 """What every family's config has in common, and the decoder that it describes by default."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from titanlite.models.layers import Attention, Block, Group, Layer, Linear, RMSNorm, SwiGLU, Table
+from titanlite.models.layers import (
+    Attention,
+    Block,
+    Group,
+    Layer,
+    Linear,
+    RMSNorm,
+    ScoreHead,
+    SwiGLU,
+    Table,
+)
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+SCORE = "score"
 
 # The upper limits are far above any published model's, so that only a mistake passes them.
 Count = Annotated[int, Field(gt=0, le=2**12)]
@@ -62,6 +74,11 @@ class Architecture(BaseModel):
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
+
+    # These two are not fields of a `config.json`. The job's objective sets them.
+    score_labels: list[str] | None = None
+    """The names of the score head's outputs. With None, the model has a language head."""
+    uses_dropout: bool = Field(True, exclude=True)
 
     def norm(self) -> Layer:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
@@ -129,8 +146,23 @@ class Architecture(BaseModel):
         table = self.vocab_size, self.hidden_size, self.initializer_range
         blocks = Group({str(index): block for index, block in enumerate(self.blocks)})
         backbone = Group({"embed_tokens": Table(*table), "layers": blocks, "norm": self.norm()})
+        if self.score_labels:
+            scores = len(self.score_labels), self.hidden_size, self.initializer_range
+            return Group({"model": backbone, SCORE: ScoreHead(*scores)})
         return Group({"model": backbone, HEAD: Table(*table, self.tie_word_embeddings)})
 
     def to_config(self) -> dict[str, Any]:
         """The `config.json`, with RoPE in the spelling that Transformers 4 and 5 both read."""
-        return {**self.model_dump(exclude_unset=True), "architectures": [self.CLASS]}
+        config = self.model_dump(exclude_unset=True, exclude={"score_labels"})
+        if not self.score_labels:
+            return config | {"architectures": [self.CLASS]}
+        return config | {
+            "architectures": [self.scoring_class()],
+            "id2label": {str(index): name for index, name in enumerate(self.score_labels)},
+            "label2id": {name: index for index, name in enumerate(self.score_labels)},
+        }
+
+    @classmethod
+    def scoring_class(cls) -> str:
+        """The class that opens the model in Transformers when it has a score head."""
+        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", cls.CLASS)

@@ -15,9 +15,9 @@ from titanlite.kernels.attention import Attend
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.kernels.projection import Map, project
-from titanlite.models.architecture import Architecture
+from titanlite.models.architecture import HEAD, SCORE, Architecture
 from titanlite.models.embedding import Embedding, Table
-from titanlite.models.modules import Module, Scope
+from titanlite.models.modules import Matrix, Module, Scope
 from titanlite.models.parameters import parameters
 from titanlite.models.rope import rope_frequencies, rotation
 from titanlite.models.tensor_parallel import TensorParallel
@@ -74,7 +74,10 @@ class Decoder(nn.Module):
         self.architecture, self.tp, self.weights = model, tp, parameters(model, lora)
         scope = Scope(self.weights, tp, lora)
         self.model = Backbone(model, scope / "model")
-        self.lm_head = Table(scope / "lm_head")
+        if model.score_labels:
+            self.score = Matrix(scope / SCORE)
+        else:
+            self.lm_head = Table(scope / HEAD)
 
     def allocate(self, device: torch.device) -> None:
         """Give the parameters memory, with no values yet."""
@@ -95,6 +98,15 @@ class Decoder(nn.Module):
         if batch.scored is not None and wanted is None:
             hidden = hidden.index_select(0, batch.scored)
         return objective(Head(self, hidden, kernel), batch)
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """The score head's outputs, `[tokens, labels]`, in float32."""
+        scores = hidden.float() @ self.score.weight.float().T
+        if self.tp.degree == 1:
+            return scores
+        # Every TP rank computes the same scores, and the ranks' gradients are then summed. So each
+        # passes back only its share. The value stays exactly as it is.
+        return scores.detach() + (scores - scores.detach()) / self.tp.degree
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits of `[tokens, width]` hidden states, without autograd, for generation."""
@@ -142,6 +154,10 @@ class Head:
         """Each label's log-probability (0 if it is skipped), and whether it is the likeliest."""
         factors = self.model.logit_factors(self.hidden)
         return self.kernel.log_probs(*factors, labels, *self._vocabulary)
+
+    def scores(self) -> Tensor:
+        """The score head's outputs for each scored token: `[tokens, labels]`, in float32."""
+        return self.model.scores(self.hidden)
 
     @property
     def _vocabulary(self) -> tuple[int, Callable[[Tensor], Tensor]]:

@@ -114,6 +114,18 @@ class Table(Layer):
 
 
 @dataclass(frozen=True)
+class ScoreHead(Layer):
+    """A classifier's or a reward model's head. It is small, so every TP rank has all of it."""
+
+    labels: int
+    width: int
+    std: float
+
+    def parts(self) -> dict[str, Layer | Weight]:
+        return {"weight": Weight((self.labels, self.width), Init("normal", self.std))}
+
+
+@dataclass(frozen=True)
 class RMSNorm(Layer):
     width: int
     eps: float

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from titanlite.config.schema import Adapters, Lora
 from titanlite.errors import JobError
-from titanlite.models.architecture import EMBEDDING, HEAD, Architecture
+from titanlite.models.architecture import EMBEDDING, HEAD, SCORE, Architecture
 from titanlite.models.layers import Linear, Table
 from titanlite.models.weight import ZEROS, Init, Weight
 
@@ -23,7 +23,7 @@ def parameters(model: Architecture, lora: Lora) -> dict[str, Weight]:
     adapted, weights = _adapted(list(matrices), adapters.targets, model), {}
     for name, part in parts.items():
         if isinstance(part, Weight):
-            weights[name] = replace(part, trainable=False)
+            weights[name] = replace(part, trainable=name == f"{SCORE}.weight")
         elif name in adapted:
             halves = _adapter(name, matrices[name], adapters)
             weights[f"{name}.lora_A"], weights[f"{name}.lora_B"] = halves
@@ -52,7 +52,8 @@ def _updated_tables(model: Architecture, adapted: set[str]) -> list[str]:
     PEFT cannot put both those and an adapter on one table, and the adapter can learn the tokens.
     A tied head shares the embedding's updates, so the embedding has none if the head is adapted.
     """
-    tables = [name for name in (EMBEDDING, HEAD) if name not in adapted]
+    present = [EMBEDDING] if model.score_labels else [EMBEDDING, HEAD]
+    tables = [name for name in present if name not in adapted]
     if model.tie_word_embeddings:
         return [] if HEAD in adapted else tables[:1]
     return tables

@@ -92,9 +92,11 @@ def _phases(work: Workload, strategy: Strategy, fsdp: bool) -> list[Phase]:
     table_values = model.hidden_size * math.ceil(model.vocab_size / tensor) * (not job.lora.enabled)
     table = temporary * table_values
     # The head's gradient waits for the embedding's if they are one weight, or one FSDP2 unit.
-    head = table * (fsdp or model.tie_word_embeddings)
+    head = 0 if model.score_labels else table * (fsdp or model.tie_word_embeddings)
     # A CPU's matmul cannot add to a sum in place.
     head_in_loss = size * table_values if work.hardware.kind == "cpu" else table
+    if model.score_labels:
+        head_in_loss = 0
 
     each = _block_bytes(work, tensor)
     kept = each.matmuls if strategy.keeps_only_matmuls else each.kept
@@ -160,6 +162,10 @@ def _block_bytes(work: Workload, tensor: int) -> BlockBytes:
 def _loss_bytes(work: Workload, strategy: Strategy) -> float:
     model, size, tensor = work.model, work.value_bytes, strategy.layout.tensor
     tokens = strategy.micro_batch_size * work.job.training.seq_len
+    if model.score_labels:  # The head reads a float32 copy of its input, which has a gradient.
+        return tokens * (
+            model.hidden_size * (size / tensor + size + 8) + 12 * len(model.score_labels)
+        )
     chunk = min(tokens, loss_chunk(work.hardware.kind, tensor, model.vocab_size))
     logit = size if work.compiles("loss") else size + 4 * (1 + (size < 4))
     logits = chunk * model.vocab_size / tensor * logit

@@ -8,6 +8,7 @@ from titanlite.backends.choose import find_hardware
 from titanlite.backends.trainium.detect import find_trainium
 from titanlite.config.schema import Job
 from titanlite.models import peft as adapter
+from titanlite.models.architecture import SCORE
 from titanlite.models.decoder import Decoder
 from titanlite.models.dither import dither
 from titanlite.models.initial import draw
@@ -33,7 +34,7 @@ def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None)
         for name, shard in weights.items():
             if name.endswith(TOKEN_UPDATES):
                 _load_token_updates(inputs, name, trained.pop(name), saved)
-            elif ".lora_" in name:
+            elif ".lora_" in name or name == f"{SCORE}.weight":
                 draw(table[name].init, job.debug.seed, name, shard)
             else:
                 read_base(name, shard)
