@@ -31,6 +31,7 @@ from workloads import WORKLOADS, Run, Workload
 from titanlite.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
+DOLLY = "databricks/databricks-dolly-15k"
 PACKAGES = {
     "titanlite": ["titanlite", "torch"],
     "trl": ["trl", "transformers", "peft", "torch"],
@@ -166,7 +167,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add(
         "--dolly",
         type=path_or_name,
-        default="databricks/databricks-dolly-15k",
+        default=DOLLY,
         help="Dolly's rows, for c, c-labels and a-dolly",
     )
     add("--tokenizer", type=path_or_name, help="for a-dolly, in place of Qwen3's from the Hub")

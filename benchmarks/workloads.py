@@ -209,9 +209,9 @@ def pretraining(args: Namespace) -> Workload:
     return Workload(title, "tokens_per_second", runs, prepare)
 
 
-def laptop(args: Namespace, work: str) -> Workload:
+def laptop(args: Namespace, work: str, examples: int = 96) -> Workload:
     """TRL is at its fastest: one example at a time, so no padding, and no recomputation."""
-    count = 24 if work == "pairs" else 96
+    count = 24 if work == "pairs" else examples
     count, held_out = (4, 2) if args.small else (count, 24)
 
     def prepare(folder: Path) -> None:
