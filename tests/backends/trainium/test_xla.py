@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.tiny import curves, reference_model, tiny_job, trained, write_examples
-from titanlite.commands.precompile import _rehearse
+from titanlite.commands.precompile import _take_steps
 from titanlite.config.schema import PROJECTIONS
 from titanlite.errors import JobError
 from titanlite.kernels.attention import Masked
@@ -67,7 +67,7 @@ def on_cpu(folder):
 
 def test_precompiling_leaves_training_nothing_to_compile_and_it_matches_the_cpu(folder, on_cpu):
     before = graphs()
-    _rehearse(tiny_job(folder, "xla", **XLA, **SECTIONS))
+    _take_steps(tiny_job(folder, "xla", **XLA, **SECTIONS))
     assert not (folder / "xla").exists()
     compiled = graphs()
     assert 0 < compiled - before <= 6

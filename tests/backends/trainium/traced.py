@@ -18,7 +18,7 @@ from torch_xla import _XLAC
 
 import titanlite.train
 from tests.backends.trainium.over_gloo import RANK, be_a_rank
-from titanlite.commands.precompile import _rehearse
+from titanlite.commands.precompile import _take_steps
 from titanlite.launch.ranks import MEETING_FOLDER
 from titanlite.run.setup import on_device
 from titanlite.run.trainer import Trainer
@@ -67,7 +67,7 @@ def take_steps(job):
 
 def list_graphs(job):
     meeting, found = Path(os.environ[MEETING_FOLDER]), {}
-    for name, work in (("precompiling", _rehearse), ("training", take_steps)):
+    for name, work in (("precompiling", _take_steps), ("training", take_steps)):
         (meeting / name).mkdir(exist_ok=True)
         os.environ[MEETING_FOLDER] = str(meeting / name)
         gc.freeze()  # So that `lower` has few objects to look through.
