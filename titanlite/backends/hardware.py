@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from titanlite.backends.cards import CARDS, Card, card_in_driver_name, name_in_table
 from titanlite.backends.measured import MeasuredRates
@@ -35,6 +35,11 @@ class Hardware:
     peak_flops: float | None = None
     bfloat16: bool = True
     measured: MeasuredRates = field(default_factory=MeasuredRates)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Hardware":
+        """The inverse of `dataclasses.asdict`, for a description that another rank has sent."""
+        return cls(**fields | {"measured": MeasuredRates(**fields["measured"])})
 
     @cached_property
     def card(self) -> Card | None:

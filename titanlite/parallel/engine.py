@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from titanlite.config.resolved import Optimizer, Training
+from titanlite.errors import JobError
 from titanlite.models.decoder import Decoder
 from titanlite.models.shard import Shard
 from titanlite.optimizers.adamw import AdamW
@@ -138,6 +139,16 @@ class Engine(ABC):
                     grad.copy_(summed.view_as(grad))
             squares += _squared_norm(group) / copies
         return squares
+
+
+def refuse_unused(names: list[str]) -> None:
+    """Stop if the backward pass missed these trained weights. They would only decay."""
+    if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise JobError(
+            f"The job trains {names[0]}{more}, but the objective's loss does not depend on that. "
+            "Use the model's head in the loss, or train adapters that leave it out (lora.rank)."
+        )
 
 
 def _squared_norm(tensors: list[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from titanlite.models.decoder import Decoder
 from titanlite.models.shard import Shard
-from titanlite.parallel.engine import Engine, EngineSettings
+from titanlite.parallel.engine import Engine, EngineSettings, refuse_unused
 from titanlite.parallel.mesh import Mesh
 
 
@@ -73,6 +73,7 @@ class FullySharded(Engine):
         loss.backward()
 
     def gradients(self) -> dict[str, Tensor]:
+        refuse_unused([name for name in self.trained if self.sharded[name].grad is None])
         return {name: self.sharded[name].grad.to_local() for name in self.trained}
 
     def refresh(self) -> None:

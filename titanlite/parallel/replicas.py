@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from titanlite.models.decoder import Decoder
 from titanlite.models.shard import Shard
 from titanlite.optimizers.adamw import AdamW
-from titanlite.parallel.engine import Engine, EngineSettings
+from titanlite.parallel.engine import Engine, EngineSettings, refuse_unused
 from titanlite.parallel.mesh import Mesh
 
 BUCKET_VALUES = 2**26
@@ -34,12 +34,13 @@ class Bucket:
             name: part[: weight.numel()].view_as(weight)
             for (name, weight), part in zip(weights.items(), self.flat.split(sizes), strict=True)
         }
-        self.awaited, self.group, self.reduction = 0, None, None
+        self.awaited: set[str] = set()
+        self.group, self.reduction = None, None
         # Holding a weight's node in the autograd graph keeps its hook alive.
         self.nodes = [torch.autograd.graph.get_gradient_edge(w).node for w in weights.values()]
         for (name, weight), node in zip(weights.items(), self.nodes, strict=True):
             # The reference is weak, as Python cannot collect a cycle that passes through a hook.
-            node.register_hook(partial(Bucket._on_gradient, weakref.proxy(self)))
+            node.register_hook(partial(Bucket._on_gradient, weakref.proxy(self), name))
             # Through DLPack the sum is no longer a view. The compiler would treat a write to a
             # view as one to the whole bucket.
             if weight.numel() and device.type in ("cpu", "cuda"):
@@ -47,10 +48,10 @@ class Bucket:
 
     def expect(self, group: Any) -> None:
         """Prepare for a backward pass. With a group, the full bucket is all-reduced over it."""
-        self.awaited, self.group = len(self.weights), group
+        self.awaited, self.group = set(self.weights), group
 
-    def _on_gradient(self, *_: Any) -> None:
-        self.awaited -= 1
+    def _on_gradient(self, arrived: str, *_: Any) -> None:
+        self.awaited.discard(arrived)
         if self.awaited:
             return
         grads = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
@@ -110,7 +111,7 @@ class Replicas(Engine):
 
     def gradients(self) -> dict[str, Tensor]:
         for bucket in self.buckets:
-            assert not bucket.awaited, "The backward pass did not reach every trained weight."
+            refuse_unused(sorted(bucket.awaited))
             if bucket.reduction is not None:
                 bucket.reduction.wait()
         return {name: total for bucket in self.buckets for name, total in bucket.sums.items()}
