@@ -42,6 +42,12 @@ FAMILIES = {
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"model_type": "mistral", "sliding_window": 9},
+    "gpt2": {
+        "model_type": "gpt2",
+        "n_inner": 48,
+        **dict.fromkeys(["embd_pdrop", "resid_pdrop", "attn_pdrop"], 0.0),
+        **dict.fromkeys(["bos_token_id", "eos_token_id"], 100),
+    },
 }
 
 

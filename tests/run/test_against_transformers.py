@@ -66,11 +66,12 @@ def test_each_family_takes_the_steps_that_transformers_takes(tmp_path, family):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2"])
 def test_lora_takes_the_steps_that_peft_takes(tmp_path, family):
     model = reference_model(family, tmp_path / "model")
     rows = write_examples(tmp_path / "data.jsonl")
-    lora = {"rank": 4, "targets": ["embed_tokens", "lm_head", "q_proj", "v_proj", "down_proj"]}
+    targets = ["c_attn", "mlp.c_proj"] if family == "gpt2" else ["q_proj", "v_proj", "down_proj"]
+    lora = {"rank": 4, "targets": ["embed_tokens", "lm_head", *targets]}
     trained(tmp_path, "start", lora=lora, optimizer={"lr": 0.0}, training={"steps": 1})
     start = PeftModel.from_pretrained(model, tmp_path / "start" / "adapter", is_trainable=True)
 

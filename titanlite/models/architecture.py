@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,6 +18,9 @@ from titanlite.models.layers import (
     SwiGLU,
     Table,
 )
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -40,6 +43,8 @@ class Architecture(BaseModel):
     MODEL_TYPE: ClassVar[str]
     CLASS: ClassVar[str]
     """The class that opens it in Transformers."""
+    CONFIG_NAMES: ClassVar[dict[str, str]] = {}
+    """For each field that this family's `config.json` names otherwise, our name for it."""
     DEFAULTS: ClassVar[dict[str, Any]] = {}
     """What Transformers assumes for a field that this family's config leaves out."""
     FIXED: ClassVar[dict[str, Any]] = {
@@ -53,6 +58,14 @@ class Architecture(BaseModel):
         "is_causal": True,
     }
     """Fields that would change the computation, each with the only value that is implemented."""
+    ATTENTION_DROPOUT: ClassVar[str | None] = None
+    """The field for dropout on the attention weights, if published configs turn it on.
+
+    Flex attention has no such dropout, so no device applies it. A job that inherits it from a
+    config is told so, and a job that asks for it in `[model.config]` is refused.
+    """
+    TRANSPOSED_PROJECTIONS: ClassVar[bool] = False
+    """Whether checkpoints store projections as `[in, out]`, which PEFT calls `fan_in_fan_out`."""
 
     model_type: str
     vocab_size: Annotated[int, Field(gt=0, le=2**24)]
@@ -83,6 +96,13 @@ class Architecture(BaseModel):
     def norm(self) -> Layer:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
 
+    def learned_positions(self) -> Layer | None:
+        """A layer that adds the positions to the embeddings, for a family without RoPE.
+
+        A model that has one cannot read past `max_position_embeddings`.
+        """
+        return None
+
     def mixer(self, index: int) -> Attention:
         heads = self.num_attention_heads, self.num_key_value_heads, self.head_dim
         return Attention(self.hidden_size, *heads, self.initializer_range, self.output_std)
@@ -93,6 +113,25 @@ class Architecture(BaseModel):
 
     def block(self, index: int) -> Block:
         return Block(self.norm(), self.mixer(index), self.norm(), self.feed_forward(index))
+
+    def checkpoint_name(self, name: str) -> str:
+        """What Transformers calls one of our modules or parameters."""
+        return name
+
+    def standard_key(self, key: str) -> str | None:
+        """A key of a weights file as `checkpoint_name` would spell it, or None for a buffer."""
+        return None if key.endswith("rotary_emb.inv_freq") else key
+
+    def from_checkpoint(self, name: str, stored: Any) -> Any:
+        """The parameter `name` in our layout, to be indexed. `stored` is a safetensors slice.
+
+        A family that must rearrange it reads all of it with `stored[:]`.
+        """
+        return stored
+
+    def to_checkpoint(self, name: str, weight: "Tensor") -> "Tensor":
+        """The inverse of `from_checkpoint`. Both also see LoRA's matrices."""
+        return weight
 
     def faults(self) -> Iterator[str]:
         """Why the fields do not make a model that Transformers would open."""
@@ -118,8 +157,10 @@ class Architecture(BaseModel):
             elif fields.get(key) not in (only, None):
                 yield f"{key} = {fields[key]!r}"
         for name in fields.get("architectures") or []:
-            if str(name).lower() != cls.CLASS.lower():
-                yield f"the class {name} (it has {cls.CLASS})"
+            if str(name).lower() not in (cls.CLASS.lower(), cls.scoring_class().lower()):
+                yield f"the class {name} (it has {cls.CLASS} and {cls.scoring_class()})"
+        if fields.get("problem_type") == "multi_label_classification":
+            yield "several labels for one example (problem_type)"
 
     @property
     def output_std(self) -> float:
@@ -138,14 +179,17 @@ class Architecture(BaseModel):
     def projections(self) -> list[str]:
         """The names of the blocks' projections, which LoRA adapts by default."""
         parts = (part for block in self.blocks for part in block.walk())
-        names = (name.rpartition(".")[2] for name, part in parts if isinstance(part, Linear))
-        return list(dict.fromkeys(names))
+        names = (self.checkpoint_name(name) for name, part in parts if isinstance(part, Linear))
+        return list(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
     def layers(self) -> Group:
         """The whole model."""
         table = self.vocab_size, self.hidden_size, self.initializer_range
         blocks = Group({str(index): block for index, block in enumerate(self.blocks)})
-        backbone = Group({"embed_tokens": Table(*table), "layers": blocks, "norm": self.norm()})
+        embeddings: dict[str, Layer] = {"embed_tokens": Table(*table)}
+        if positions := self.learned_positions():
+            embeddings["embed_positions"] = positions
+        backbone = Group(embeddings | {"layers": blocks, "norm": self.norm()})
         if self.score_labels:
             scores = len(self.score_labels), self.hidden_size, self.initializer_range
             return Group({"model": backbone, SCORE: ScoreHead(*scores)})
@@ -153,9 +197,13 @@ class Architecture(BaseModel):
 
     def to_config(self) -> dict[str, Any]:
         """The `config.json`, with RoPE in the spelling that Transformers 4 and 5 both read."""
-        config = self.model_dump(exclude_unset=True, exclude={"score_labels"})
+        fields = self.model_dump(exclude_unset=True, exclude={"score_labels"})
+        theirs = {ours: name for name, ours in self.CONFIG_NAMES.items()}
+        config = {theirs.get(name, name): value for name, value in fields.items()}
         if not self.score_labels:
             return config | {"architectures": [self.CLASS]}
+        for stale in ("num_labels", "_num_labels", "problem_type"):  # The labels decide these.
+            config.pop(stale, None)
         return config | {
             "architectures": [self.scoring_class()],
             "id2label": {str(index): name for index, name in enumerate(self.score_labels)},

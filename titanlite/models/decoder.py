@@ -43,6 +43,8 @@ class Backbone(nn.Module):
     def __init__(self, model: Architecture, scope: Scope) -> None:
         super().__init__()
         self.embed_tokens = Embedding(scope / "embed_tokens")
+        positions = model.learned_positions()
+        self.embed_positions = Module(positions, scope / "embed_positions") if positions else None
         self.layers = nn.ModuleList(
             Module(block, scope / "layers" / index) for index, block in enumerate(model.blocks)
         )
@@ -59,6 +61,8 @@ class Backbone(nn.Module):
     ) -> Tensor:
         """The last hidden states: of every token, or only of those with the indices `wanted`."""
         x = self.embed_tokens(input_ids)
+        if self.embed_positions:
+            x = self.embed_positions(x, positions)
         cos, sin = rotation(positions, self.frequencies, self.amplitude)
         for block, attend in zip(self.layers, attentions, strict=True):
             picks = wanted is not None and block is self.layers[-1]

@@ -55,6 +55,9 @@ class Module(nn.Module):
     def forward(self, *inputs: Any) -> Tensor:
         return self.layer.forward(self, *inputs)
 
+    def dropout(self, x: Tensor, probability: float) -> Tensor:
+        return F.dropout(x, probability) if probability and self.training else x
+
     def column_parallel(self, x: Tensor, *matrices: "Matrix") -> list[Tensor]:
         """Gather every TP rank's tokens, and give each matrix's outputs for this rank."""
         outputs = multiply(self.tp.gather(x), matrices)

@@ -12,14 +12,12 @@ TOKEN_UPDATES = "token_updates"
 
 
 def parameters(model: Architecture, lora: Lora) -> dict[str, Weight]:
-    """Every parameter under its Hugging Face name, in the order of the forward pass."""
+    """Every parameter by name, in the order of the forward pass."""
     parts, adapters = dict(model.layers().walk()), lora.adapters
     if adapters is None:
         return {name: part for name, part in parts.items() if isinstance(part, Weight)}
 
-    matrices = {
-        name: part.weight for name, part in parts.items() if isinstance(part, Linear | Table)
-    }
+    matrices = adaptable_modules(model)
     adapted, weights = _adapted(list(matrices), adapters.targets, model), {}
     for name, part in parts.items():
         if isinstance(part, Weight):
@@ -41,9 +39,20 @@ def token_update_scale(width: int) -> float:
     return min(8.0, max(1.0, 4096 / width))
 
 
-def is_target(module: str, target: str) -> bool:
-    """As in PEFT, a target matches the end of a module's name."""
-    return f".{module}".endswith(f".{target}")
+def is_target(model: Architecture, module: str, target: str) -> bool:
+    """As in PEFT, a target matches the end of a module's name: Transformers' name, or ours."""
+    return any(ends_with(name, target) for name in (model.checkpoint_name(module), module))
+
+
+def ends_with(name: str, ending: str) -> bool:
+    """Whether the last parts of a dotted name are `ending`."""
+    return f".{name}".endswith(f".{ending}")
+
+
+def adaptable_modules(model: Architecture) -> dict[str, Weight]:
+    """Each module that LoRA can adapt, with its weight."""
+    parts = model.layers().walk()
+    return {name: part.weight for name, part in parts if isinstance(part, Linear | Table)}
 
 
 def _updated_tables(model: Architecture, adapted: set[str]) -> list[str]:
@@ -77,11 +86,12 @@ def _adapter(name: str, weight: Weight, adapters: Adapters) -> tuple[Weight, Wei
 def _adapted(modules: list[str], targets: list[str], model: Architecture) -> set[str]:
     adapted = set()
     for target in targets:
-        matches = [name for name in modules if is_target(name, target)]
+        matches = [name for name in modules if is_target(model, name, target)]
         if not matches:
+            tables = [name.rpartition(".")[2] for name in (EMBEDDING, HEAD) if name in modules]
             raise JobError(
                 f"lora.targets has {target!r}, which matches no module. "
-                f"Choose from {', '.join(model.projections)}, embed_tokens and lm_head."
+                f"Choose from {', '.join(model.projections + tables)}."
             )
         adapted.update(matches)
     return adapted

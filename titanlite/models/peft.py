@@ -12,8 +12,14 @@ from titanlite.config.defaults import ADAPTER_CONFIG, PLAIN_LORA_ONLY, trained_t
 from titanlite.config.schema import Job
 from titanlite.errors import JobError
 from titanlite.files import read_json
-from titanlite.models.architecture import EMBEDDING, HEAD
-from titanlite.models.parameters import TOKEN_UPDATES, token_update_scale
+from titanlite.models.architecture import EMBEDDING, HEAD, SCORE, Architecture
+from titanlite.models.parameters import (
+    TOKEN_UPDATES,
+    adaptable_modules,
+    ends_with,
+    is_target,
+    token_update_scale,
+)
 from titanlite.models.weight import Weight
 
 if TYPE_CHECKING:
@@ -25,66 +31,98 @@ if TYPE_CHECKING:
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
-
-# PEFT stores the base's embedding and head too, if they have an adapter or were resized.
-_BASE_COPIES = {
-    f"{PREFIX}{table}{wrapper}.weight": table
-    for table in (EMBEDDING, HEAD)
-    for wrapper in ("", ".base_layer", ".token_adapter.base_layer")
-}
+SCORE_KEY = f"{PREFIX}{SCORE}.weight"
 
 
-def peft_key(name: str) -> str:
+def _base_copies(model: Architecture) -> dict[str, str]:
+    """PEFT stores the base's embedding and head too, if they have an adapter or were resized."""
+    return {
+        f"{PREFIX}{model.checkpoint_name(table)}{wrapper}.weight": table
+        for table in (EMBEDDING, HEAD)
+        for wrapper in ("", ".base_layer", ".token_adapter.base_layer")
+    }
+
+
+def peft_key(model: Architecture, name: str) -> str:
     """PEFT's name for one of our trained parameters."""
     module, _, kind = name.rpartition(".")
+    theirs = PREFIX + model.checkpoint_name(module)
     if kind == TOKEN_UPDATES:  # Despite its name, PEFT's holds whole vectors and not their change.
-        return f"{PREFIX}{module}.token_adapter.trainable_tokens_delta"
+        return f"{theirs}.token_adapter.trainable_tokens_delta"
     if module == EMBEDDING:
-        return PREFIX + name.replace(".lora_", ".lora_embedding_")
-    return f"{PREFIX}{name}.weight"
+        return f"{theirs}.{kind.replace('lora_', 'lora_embedding_')}"
+    return SCORE_KEY if module == SCORE else f"{theirs}.{kind}.weight"
 
 
-def peft_config(job: Job, table: dict[str, Weight]) -> dict[str, Any]:
+def peft_config(job: Job, model: Architecture, table: dict[str, Weight]) -> dict[str, Any]:
     base = job.model.pretrained
     if base and Path(base).is_dir():
         base = str(Path(base).resolve())
     assert job.lora.alpha and job.lora.targets
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if model.score_labels else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": job.model.revision,
         "r": job.lora.rank,
         "lora_alpha": int(job.lora.alpha) if job.lora.alpha % 1 == 0 else job.lora.alpha,
         "lora_dropout": job.lora.dropout,
-        "target_modules": sorted(set(job.lora.targets)),
+        "target_modules": _target_modules(model, job.lora.targets),
         "bias": "none",
         "inference_mode": True,
     }
+    if model.TRANSPOSED_PROJECTIONS:
+        config["fan_in_fan_out"] = True
+    if model.score_labels:
+        config["modules_to_save"] = [SCORE]
     if updated := [name for name in (EMBEDDING, HEAD) if f"{name}.{TOKEN_UPDATES}" in table]:
-        modules = (name.rpartition(".")[2] for name in updated)
+        modules = (model.checkpoint_name(name).rpartition(".")[2] for name in updated)
         config["trainable_token_indices"] = dict.fromkeys(modules, job.lora.token_ids)
     return config
 
 
-def adapted_modules(folder: str) -> list[str]:
-    """The full names of the modules for which the folder has LoRA weights."""
-    keys = (key.removeprefix(PREFIX) for key in _stored_shapes(folder) if ".lora_" in key)
-    return sorted({key.partition(".lora_")[0] for key in keys})
+def _target_modules(model: Architecture, targets: list[str]) -> list[str]:
+    """The targets as PEFT must be given them. It knows only Transformers' names for modules."""
+    found = set()
+    for module in adaptable_modules(model):
+        theirs = model.checkpoint_name(module)
+        matching = (target for target in targets if is_target(model, module, target))
+        found |= {target if ends_with(theirs, target) else theirs for target in matching}
+    return sorted(found)
 
 
-def check_adapter(folder: str, table: dict[str, Weight]) -> None:
+def adapted_modules(folder: str, model: Architecture) -> list[str]:
+    """Our names of the model's modules for which the folder has LoRA weights."""
+    stored = {key.partition(".lora_")[0] for key in _stored_shapes(folder) if ".lora_" in key}
+    return sorted(
+        n for n in adaptable_modules(model) if PREFIX + model.checkpoint_name(n) in stored
+    )
+
+
+def score_count(folder: str) -> int:
+    """How many outputs the folder's score head has, or 0 if it has none."""
+    return (_stored_shapes(folder).get(SCORE_KEY) or [0])[0]
+
+
+def read_scores(folder: str) -> "Tensor":
+    with safe_open(Path(folder, WEIGHTS), "pt") as file:
+        return file.get_tensor(SCORE_KEY)
+
+
+def check_adapter(folder: str, model: Architecture, table: dict[str, Weight]) -> None:
     """Refuse a PEFT folder whose tensors do not fit this job. Only the file's header is read."""
     stored, vocabulary = _stored_shapes(folder), table[f"{EMBEDDING}.weight"].shape
-    required = {peft_key(name): weight.shape for name, weight in table.items() if ".lora_" in name}
-    allowed = required | dict.fromkeys(_BASE_COPIES, vocabulary)
+    required = {peft_key(model, name): w.shape for name, w in table.items() if ".lora_" in name}
+    allowed = required | dict.fromkeys(_base_copies(model), vocabulary)
+    if model.score_labels:  # The job may have other labels than the adapter.
+        allowed[SCORE_KEY] = (score_count(folder), model.hidden_size)
     trained = _token_ids(folder)
     for module, ids in trained.items():
         if (name := f"{module}.{TOKEN_UPDATES}") in table:
-            allowed[peft_key(name)] = (len(ids), vocabulary[1])
+            allowed[peft_key(model, name)] = size = (len(ids), vocabulary[1])
             if f"{HEAD}.weight" not in table and trained.get(HEAD, ids) == ids:
                 # For a tied head, PEFT may store the embedding's trained vectors a second time.
-                allowed[peft_key(f"{HEAD}.{TOKEN_UPDATES}")] = allowed[peft_key(name)]
+                allowed[peft_key(model, f"{HEAD}.{TOKEN_UPDATES}")] = size
     for key, shape in stored.items():
         if key not in allowed:
             raise _refusal(folder, f"it has {key}, which this job does not train")
@@ -94,7 +132,7 @@ def check_adapter(folder: str, table: dict[str, Weight]) -> None:
         raise _refusal(folder, f"it lacks {min(missing)}")
 
 
-def load_adapter(folder: str, shards: "dict[str, Shard]") -> None:
+def load_adapter(folder: str, model: Architecture, shards: "dict[str, Shard]") -> None:
     """Fill the LoRA shards from a folder that has passed `check_adapter`.
 
     `shards` also holds the loaded base, with which any copy of it in the folder is compared.
@@ -102,15 +140,17 @@ def load_adapter(folder: str, shards: "dict[str, Shard]") -> None:
     with safe_open(Path(folder, WEIGHTS), "pt") as file:
         for name, shard in shards.items():
             if ".lora_" in name and shard.local.numel():
-                shard.local.detach().copy_(file.get_slice(peft_key(name))[shard.box])
-        for key in _BASE_COPIES.keys() & file.keys():
-            base = shards.get(f"{_BASE_COPIES[key]}.weight") or shards[f"{EMBEDDING}.weight"]
+                stored = model.from_checkpoint(name, file.get_slice(peft_key(model, name)))
+                shard.local.detach().copy_(stored[shard.box])
+        copies = _base_copies(model)
+        for key in copies.keys() & file.keys():
+            base = shards.get(f"{copies[key]}.weight") or shards[f"{EMBEDDING}.weight"]
             if not (ours := base.local.detach().cpu()).numel():
                 continue
             theirs, span = file.get_slice(key)[base.box], base.box[0]
             # The base's vectors for trained tokens are never used, so they may differ.
             trained = _token_ids(folder)
-            for token in trained.get(_BASE_COPIES[key]) or trained.get(EMBEDDING, []):
+            for token in trained.get(copies[key]) or trained.get(EMBEDDING, []):
                 if span.start <= token < span.stop:
                     theirs[token - span.start] = ours[token - span.start]
             if not _equal_after_rounding(theirs, ours):
@@ -118,10 +158,13 @@ def load_adapter(folder: str, shards: "dict[str, Shard]") -> None:
 
 
 def token_updates(
-    folder: str, module: str, base_vectors: "Callable[[str, list[int]], Tensor]"
+    folder: str,
+    model: Architecture,
+    module: str,
+    base_vectors: "Callable[[str, list[int]], Tensor]",
 ) -> "dict[int, Tensor]":
     """For each token that the adapter trains in one table, our parameter's value."""
-    key = peft_key(f"{module}.{TOKEN_UPDATES}")
+    key = peft_key(model, f"{module}.{TOKEN_UPDATES}")
     if key not in _stored_shapes(folder):
         return {}
     ids = _token_ids(folder)[module]

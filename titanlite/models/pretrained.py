@@ -37,11 +37,10 @@ def base_weights(source: ModelSource, seed: int) -> Callable[[str, Shard], None]
         # The file is opened for each weight, so that the pages read do not stay mapped.
         with safe_open(path, "pt") as file:
             stored, (wanted, *rest) = file.get_slice(key), shard.box
-            count = max(0, min(wanted.stop, stored.get_shape()[0]) - wanted.start)
-            if count:
-                shard.local[:count].copy_(
-                    stored[(slice(wanted.start, wanted.start + count), *rest)]
-                )
+            stop = min(wanted.stop, stored.get_shape()[0]) if name in _TABLES else wanted.stop
+            if count := max(0, stop - wanted.start):
+                whole = source.architecture.from_checkpoint(name, stored)
+                shard.local[:count].copy_(whole[(slice(wanted.start, stop), *rest)])
         if count < len(shard.local):
             shard.local[count:].copy_(mean_vector(path, key)[rest[0]])
 
@@ -84,36 +83,43 @@ class BaseTables:
 
 def _locate_weights(source: ModelSource) -> dict[str, tuple[Path, str]]:
     """Each weight's file and key. A missing or extra weight, or a wrong shape, is an error."""
-    expected = parameters(source.architecture, Lora())
+    model = source.architecture
+    expected = {
+        name: tuple(model.to_checkpoint(name, torch.empty(weight.shape, device="meta")).shape)
+        for name, weight in parameters(model, Lora()).items()
+    }
+    our_names = {model.checkpoint_name(name): name for name in (*expected, *_TABLES)}
     locations, shapes, faults = {}, {}, []
     for path in source.weight_files():
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    if not key.endswith("rotary_emb.inv_freq"):  # Old files store this buffer.
-                        stored = file.get_slice(key)
-                        locations[key], shapes[key] = (path, key), tuple(stored.get_shape())
+                    if standard := model.standard_key(key):
+                        name, stored = our_names.get(standard, key), file.get_slice(key)
+                        locations[name], shapes[name] = (path, key), tuple(stored.get_shape())
                         if stored.get_dtype() not in FLOAT_TYPES:
                             faults.append(f"{key} is quantized ({stored.get_dtype()})")
         except SafetensorError as error:
             raise JobError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
     embedding, head = _TABLES
-    if source.architecture.tie_word_embeddings and head in locations:
+    if model.tie_word_embeddings and head in locations:
         shapes.setdefault(embedding, shapes.pop(head))
         if not _equal(locations.setdefault(embedding, locations[head]), locations[head]):
             raise JobError(
                 f"{source.pretrained} says tie_word_embeddings, but its {head} differs "
                 "from its embedding. Set model.config.tie_word_embeddings = false to keep both."
             )
-    faults += [f"{name} is missing" for name in expected if name not in shapes]
+    faults += [
+        f"{model.checkpoint_name(name)} is missing" for name in expected if name not in shapes
+    ]
     for name, shape in shapes.items():
         if name in _TABLES and shape[:1] == (source.base_vocab_size,):  # The table may grow.
-            shape = (max(shape[0], source.architecture.vocab_size), *shape[1:])
+            shape = (max(shape[0], model.vocab_size), *shape[1:])
         if name not in expected:
             faults.append(f"{name} is unexpected")
-        elif shape != expected[name].shape:
-            faults.append(f"{name} is {list(shape)}, not {list(expected[name].shape)}")
+        elif shape != expected[name]:
+            faults.append(f"{locations[name][1]} is {list(shape)}, not {list(expected[name])}")
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise JobError(

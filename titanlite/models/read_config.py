@@ -20,12 +20,15 @@ _ROPE_NUMBERS = (
     *("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
 )
+_SET_BY_OBJECTIVE = {"score_labels", "uses_dropout"}
 # The fields that are read before pydantic has checked the config.
 _TYPES = {
     "model_type": (str, "text"),
     "architectures": (list, "a list"),
     "layer_types": (list, "a list"),
     "num_hidden_layers": (int, "a whole number"),
+    "num_labels": (int, "a whole number"),
+    "id2label": (dict, "a table"),
     "rope_scaling": (dict, "a table"),
     "rope_parameters": (dict, "a table"),
 }
@@ -37,12 +40,16 @@ def read_architecture(
     """Check a config and its overrides; refuse by name whatever the decoder would approximate."""
     overrides = overrides or {}
     family = families().get(str((config | overrides).get("model_type")), Architecture)
-    known = {*family.model_fields, *family.FIXED, *config, "rope_parameters"}
+    fields_of_config = {*family.model_fields, *family.CONFIG_NAMES} - _SET_BY_OBJECTIVE
+    known = {*fields_of_config, *family.FIXED, *config, "rope_parameters"}
     for key in overrides.keys() - known:
         near = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-        fields_known = f"The fields are {', '.join(sorted(family.model_fields))}."
+        fields_known = f"The fields are {', '.join(sorted(fields_of_config))}."
         advice = f"Did you mean {near[0]}?" if near else fields_known
         raise JobError(f"model.config.{key} is not a field of {origin}. {advice}")
+    if overrides.get(key := family.ATTENTION_DROPOUT or ""):
+        raise JobError(f"model.config.{key}: titanlite has no attention dropout. Set it to 0.")
+    config, overrides = _with_our_names(config, family), _with_our_names(overrides, family)
     for key, (kind, words) in _TYPES.items():
         for value in (config.get(key), overrides.get(key)):
             if value is not None and not isinstance(value, kind):
@@ -56,6 +63,8 @@ def read_architecture(
         raise JobError(f"{origin} needs what titanlite does not have: {'; '.join(missing)}.")
 
     fields = family.DEFAULTS | fields
+    if family.scoring_class() in (fields.get("architectures") or []):
+        fields["score_labels"] = _label_names(fields, origin)
     heads, width = fields.get("num_attention_heads"), fields.get("hidden_size")
     if isinstance(heads, int) and isinstance(width, int) and heads > 0:
         fields["num_key_value_heads"] = fields.get("num_key_value_heads") or heads
@@ -69,6 +78,25 @@ def read_architecture(
         raise JobError(f"{origin}: {fault}")
     _check_rope(architecture.rope_scaling or {}, origin)
     return architecture
+
+
+def _with_our_names(config: dict[str, Any], family: type[Architecture]) -> dict[str, Any]:
+    names = family.CONFIG_NAMES
+    renamed = {names[key]: value for key, value in config.items() if key in names}
+    return {key: value for key, value in config.items() if key not in names} | renamed
+
+
+def unnamed_labels(count: int) -> list[str]:
+    """The names that Transformers gives to labels that have none."""
+    return [f"LABEL_{index}" for index in range(count)]
+
+
+def _label_names(config: dict[str, Any], origin: str) -> list[str]:
+    if not (names := config.get("id2label")):
+        return unnamed_labels(min(config.get("num_labels") or 2, 2**20))
+    if names.keys() != {str(index) for index in range(len(names))}:
+        raise JobError(f"{origin}: the keys of id2label must count up from 0.")
+    return [str(names[str(index)]) for index in range(len(names))]
 
 
 def _one_rope_spelling(config: dict[str, Any]) -> dict[str, Any]:

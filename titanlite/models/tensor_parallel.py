@@ -31,6 +31,13 @@ class TensorParallel:
         """Leave a region: from partial sums for all tokens to whole sums for this rank's."""
         return x if self.degree == 1 else _Scatter.apply(x, self)
 
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """This rank's tokens of a tensor that every rank has computed in full.
+
+        A slice would give each rank a graph of its own, which Trainium cannot run.
+        """
+        return x if self.degree == 1 else self.scatter(x / self.degree)
+
     def stack(self, x: Tensor) -> Tensor:
         """Every rank's `x` along a new first dimension, without autograd."""
         return x[None] if self.degree == 1 else self.all_gather(x[None])

@@ -137,7 +137,7 @@ def _block_bytes(work: Workload, tensor: int) -> BlockBytes:
     # A projection keeps its input if it, or its adapter, is trained.
     inputs, low_rank = block.inputs, 0
     if adapters:
-        targets = {target.rpartition(".")[2] for target in adapters.targets}
+        targets = work.adapted
         inputs = {names: values for names, values in inputs.items() if targets & set(names)}
         low_rank = adapters.rank * len(targets)
     dropout = bool(adapters and adapters.dropout)

@@ -75,6 +75,12 @@ class Workload:
     def rates(self) -> Rates:
         return sustained_rates(self.hardware, "bfloat16" if self.value_bytes == 2 else "float32")
 
+    @cached_property
+    def adapted(self) -> set[str]:
+        """The last part of the name of each module that has a LoRA adapter."""
+        names = parameters(self.model, self.job.lora)
+        return {name.split(".")[-2] for name in names if name.endswith(".lora_A")}
+
     def compiles(self, component: str) -> bool:
         settings = self.job.compile
         return self.hardware.kind == "xla" or bool(

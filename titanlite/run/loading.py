@@ -1,5 +1,7 @@
 """Loading a model's weights from a checkpoint, a pretrained base or a PEFT folder, or at random."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,12 +16,16 @@ from titanlite.models.dither import dither
 from titanlite.models.initial import draw
 from titanlite.models.parameters import TOKEN_UPDATES, parameters
 from titanlite.models.pretrained import BaseTables, base_weights
+from titanlite.models.read_config import unnamed_labels
 from titanlite.models.shard import Shard
 from titanlite.models.tensor_parallel import TensorParallel
+from titanlite.models.weight import Weight
 from titanlite.run.checkpoints.catalog import Saved
 from titanlite.run.checkpoints.store import load
 from titanlite.run.checkpoints.tensors import Reader
-from titanlite.run.inputs import Inputs
+from titanlite.run.inputs import Inputs, inherited_labels
+
+log = logging.getLogger(__name__)
 
 
 def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None) -> None:
@@ -34,7 +40,10 @@ def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None)
         for name, shard in weights.items():
             if name.endswith(TOKEN_UPDATES):
                 _load_token_updates(inputs, name, trained.pop(name), saved)
-            elif ".lora_" in name or name == f"{SCORE}.weight":
+            elif name == f"{SCORE}.weight":
+                if saved is None:
+                    shard.local.copy_(_initial_scores(inputs, table[name], read_base)[shard.box])
+            elif ".lora_" in name:
                 draw(table[name].init, job.debug.seed, name, shard)
             else:
                 read_base(name, shard)
@@ -43,7 +52,30 @@ def load_weights(inputs: Inputs, weights: dict[str, Shard], saved: Saved | None)
     if saved is not None:
         load(saved, {f"model.{name}": shard for name, shard in trained.items()})
     elif job.lora.adapter:
-        adapter.load_adapter(job.lora.adapter, weights)
+        adapter.load_adapter(job.lora.adapter, inputs.architecture, weights)
+
+
+def _initial_scores(
+    inputs: Inputs, weight: Weight, read_base: Callable[[str, Shard], None]
+) -> torch.Tensor:
+    """The whole score head. A label that the adapter or the base already has keeps its weights."""
+    job, name, scores = inputs.job, f"{SCORE}.weight", torch.empty(weight.shape)
+    draw(weight.init, job.debug.seed, name, Shard.whole(scores))
+    labels, known = inputs.architecture.score_labels, inherited_labels(job, inputs.source)
+    if not (labels and known):
+        return scores
+    if job.lora.adapter and adapter.score_count(job.lora.adapter):
+        stored = adapter.read_scores(job.lora.adapter)
+    else:
+        read_base(name, Shard.whole(stored := torch.empty(len(known), weight.shape[1])))
+    if len(known) == len(labels) and (len(known) == 1 or known == unnamed_labels(len(known))):
+        return stored
+    for index, label in enumerate(labels):
+        if label in known:
+            scores[index] = stored[known.index(label)]
+    if new := [label for label in labels if label not in known]:
+        log.warning("The model has no weights for %s, so they start at random.", ", ".join(new))
+    return scores
 
 
 def _computes_in_bfloat16(job: Job, master: Shard) -> bool:
@@ -59,7 +91,10 @@ def _load_token_updates(inputs: Inputs, name: str, shard: Shard, saved: Saved | 
         stored = dict(zip(ids, updates, strict=True))
     elif not saved and job.lora.adapter:
         tables = BaseTables(inputs.source, job.debug.seed)
-        stored = adapter.token_updates(job.lora.adapter, name.rpartition(".")[0], tables.vectors)
+        module = name.rpartition(".")[0]
+        stored = adapter.token_updates(
+            job.lora.adapter, inputs.architecture, module, tables.vectors
+        )
     zero = torch.zeros(shard.shape[1])
     shard.local.copy_(torch.stack([stored.get(id, zero) for id in job.lora.token_ids])[shard.box])
 

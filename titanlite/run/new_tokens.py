@@ -27,9 +27,10 @@ def tokens_to_train(inputs: Inputs, corpus: Corpus) -> list[int]:
     if inputs.resumes or not (job.lora.enabled and job.model.pretrained and corpus.added_input_ids):
         return job.lora.token_ids
     tables = BaseTables(inputs.source, job.debug.seed)
-    found = {*job.lora.token_ids, *_custom_tokens(inputs, corpus.added_label_ids)}
+    written = [] if inputs.architecture.score_labels else corpus.added_label_ids
+    found = {*job.lora.token_ids, *_custom_tokens(inputs, written)}
     found |= _unreadable(tables, [token for token in corpus.added_input_ids if token not in found])
-    found |= _unwritable(tables, [token for token in corpus.added_label_ids if token not in found])
+    found |= _unwritable(tables, [token for token in written if token not in found])
     return with_trained_tokens(job, inputs.architecture, found).lora.token_ids
 
 

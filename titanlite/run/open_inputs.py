@@ -4,6 +4,7 @@ import datetime
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from titanlite.config.defaults import adapter_settings
@@ -11,10 +12,10 @@ from titanlite.config.schema import PROJECTIONS, Job
 from titanlite.errors import JobError
 from titanlite.files import read_json
 from titanlite.models.architecture import EMBEDDING, Architecture
-from titanlite.models.parameters import TOKEN_UPDATES, is_target, parameters
+from titanlite.models.parameters import TOKEN_UPDATES, adaptable_modules, is_target, parameters
 from titanlite.models.peft import adapted_modules, check_adapter
 from titanlite.models.read_config import read_architecture
-from titanlite.models.source import open_model
+from titanlite.models.source import ModelSource, open_model
 from titanlite.models.vocabulary import open_tokenizer
 from titanlite.run.checkpoints import catalog
 from titanlite.run.checkpoints.catalog import Saved
@@ -49,8 +50,9 @@ def open_inputs(job: Job) -> Inputs:
         source = open_model(job.model)
     if job.lora.targets == list(PROJECTIONS):  # The default stands for each family's projections.
         job = job.updated(lora={"targets": source.architecture.projections})
-    if source.pretrained:
-        job = _within_context(job, source.architecture.max_position_embeddings, saved)
+    if source.pretrained or source.architecture.learned_positions():
+        job = _within_context(job, source.architecture, saved)
+    job = _with_known_labels(job, source, saved)
     source, tokenizer, new_ids = open_tokenizer(source, job.model, job.lora.adapter)
 
     inputs = Inputs(job, source, tokenizer, resumes)
@@ -58,13 +60,14 @@ def open_inputs(job: Job) -> Inputs:
     if job.checkpoint.initial_load_path and not resumes:
         saved = initial_checkpoint(inputs, job.checkpoint.initial_load_path)
     if job.lora.enabled:
-        job = _with_adapters_targets(job, source.architecture, saved)
+        model = inputs.architecture
+        job = _with_adapters_targets(job, model, saved)
         stored_ids = saved.progress["job"]["lora"].get("token_ids", []) if saved else []
         added_ids = [] if resumes else new_ids
-        job = with_trained_tokens(job, source.architecture, [*stored_ids, *added_ids])
-        table = parameters(source.architecture, job.lora)  # Refuses a target that matches nothing.
+        job = with_trained_tokens(job, model, [*stored_ids, *added_ids])
+        table = parameters(model, job.lora)  # Refuses a target that matches nothing.
         if job.lora.adapter and not resumes:
-            check_adapter(job.lora.adapter, table)
+            check_adapter(job.lora.adapter, model, table)
     return replace(inputs, job=job)
 
 
@@ -91,13 +94,23 @@ def with_trained_tokens(job: Job, architecture: Architecture, more: Iterable[int
     return job.updated(lora={"token_ids": []})
 
 
-def _within_context(job: Job, context: int, saved: Saved | None) -> Job:
-    """The default `seq_len` is at most the pretrained model's context."""
+def _with_known_labels(job: Job, source: ModelSource, saved: Saved | None) -> Job:
+    return job
+
+
+def _within_context(job: Job, model: Architecture, saved: Saved | None) -> Job:
+    """The default `seq_len` is at most the model's context."""
+    context = model.max_position_embeddings
     if job.training.seq_len <= context:
         return job
     if "seq_len" not in job.training.model_fields_set:
         seq_len = saved.progress["job"]["training"]["seq_len"] if saved else context
         return job.updated(training={"seq_len": seq_len})
+    if model.learned_positions():
+        raise JobError(
+            f"training.seq_len = {job.training.seq_len}, but this model has learned only "
+            f"{context:,} positions. Set it to {context} or less, or leave it out."
+        )
     log.warning(
         "training.seq_len = %d is past the model's context of %d tokens. To extend the context, "
         "set max_position_embeddings and rope_scaling in [model.config].",
@@ -126,12 +139,9 @@ def _with_adapters_targets(job: Job, architecture: Architecture, saved: Saved | 
         return job
     if saved:
         return job.updated(lora={"targets": saved.progress["job"]["lora"]["targets"]})
-    stored = adapted_modules(folder)
-    every = job.lora.model_copy(
-        update={"targets": ["embed_tokens", "lm_head", *architecture.projections]}
-    )
-    modules = [n.removesuffix(".lora_A") for n in parameters(architecture, every) if "lora_A" in n]
-    targets = [t for t in declared if any(is_target(name, t) for name in stored)]
-    if {name for name in modules if any(is_target(name, t) for t in targets)} != set(stored):
-        targets = [name for name in stored if name in modules]
+    stored, matches = adapted_modules(folder, architecture), partial(is_target, architecture)
+    targets = [target for target in declared if any(matches(name, target) for name in stored)]
+    modules = adaptable_modules(architecture)
+    if {name for name in modules if any(matches(name, t) for t in targets)} != set(stored):
+        targets = stored
     return job.updated(lora={"targets": targets or declared})

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,29 @@ def save_tokenizer(inputs: Inputs, folder: Path) -> None:
     # A variable that differs between the sets of a mix is for the caller to choose.
     first, *others = [f.chat_template_kwargs for f in _formats(inputs) if f.text is None] or [{}]
     shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
-    inputs.tokenizer.save(folder, template and _with_defaults(template, shared))
+    tokenizer = inputs.tokenizer
+    if inputs.architecture.score_labels:
+        tokenizer = replace(tokenizer, named=tokenizer.named | {"pad_token": pad_token(inputs)})
+    tokenizer.save(folder, template and _with_defaults(template, shared))
+
+
+def pad_token(inputs: Inputs) -> str:
+    """The pad token for a model with a score head. It must be one that ends no example.
+
+    Transformers scores the last token that is not the pad token. If that were the EOS, and the
+    examples end with an EOS, it would score the token before the one that was trained.
+    """
+    tokenizer = inputs.tokenizer
+    assert tokenizer
+    vocabulary, endings = tokenizer.backend.get_vocab(), set()
+    if inputs.job.objective.name != "classify" or any(f.text is None for f in _formats(inputs)):
+        endings = {tokenizer.eos_id, *(id for each in encoders(inputs) for id in each.stop_ids)}
+    # GPT-2 has no special token but its EOS. A new token would not fit the base of an adapter, so
+    # the last resort is the longest ordinary token, whose spelling no real text contains.
+    longest = max(vocabulary, key=lambda token: (len(token), token))
+    named = (tokenizer.named.get(role) for role in ("pad_token", "eos_token"))
+    candidates = (token for token in (*named, longest) if token and token in vocabulary)
+    return next((token for token in candidates if vocabulary[token] not in endings), longest)
 
 
 def _with_defaults(template: str, variables: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from titanlite.config.defaults import ADAPTER_CONFIG
 from titanlite.config.schema import Lora
 from titanlite.errors import JobError
 from titanlite.models import peft as adapter
-from titanlite.models.architecture import EMBEDDING, HEAD
+from titanlite.models.architecture import EMBEDDING, HEAD, SCORE
 from titanlite.models.parameters import TOKEN_UPDATES, parameters, token_update_scale
 from titanlite.models.pretrained import BaseTables, base_weights
 from titanlite.models.shard import Shard
@@ -25,7 +25,7 @@ from titanlite.run.checkpoints.catalog import Saved
 from titanlite.run.checkpoints.tensors import Reader
 from titanlite.run.export.folder import replacing
 from titanlite.run.export.rounding import rounded
-from titanlite.run.export.tokens import TOKEN_IDS, generation_config, save_tokenizer
+from titanlite.run.export.tokens import TOKEN_IDS, generation_config, pad_token, save_tokenizer
 from titanlite.run.folder import RunFolder
 from titanlite.run.inputs import Inputs
 
@@ -48,7 +48,8 @@ def export(inputs: Inputs, saved: Saved, merge: bool = False) -> list[Path]:
         with replacing(folder) as draft:
             write(inputs, reader, draft)
             save_tokenizer(inputs, draft)
-            _write_json(draft / "generation_config.json", generation_config(inputs))
+            if not inputs.architecture.score_labels:
+                _write_json(draft / "generation_config.json", generation_config(inputs))
     with suppress(OSError):
         (saved.path / _EXPORTED).touch()
     return list(writers)
@@ -87,37 +88,53 @@ def _base_type(inputs: Inputs) -> str:
 
 
 def _write_adapter(inputs: Inputs, reader: Reader, folder: Path) -> None:
-    job, source = inputs.job, inputs.source
-    table = parameters(inputs.architecture, job.lora)
+    job, source, model = inputs.job, inputs.source, inputs.architecture
+    table = parameters(model, job.lora)
     weights = {
-        adapter.peft_key(name): _read_trained(reader, name, parameter.shape)
+        adapter.peft_key(model, name): model.to_checkpoint(
+            name, _read_trained(reader, name, parameter.shape)
+        )
         for name, parameter in table.items()
         if parameter.trainable
     }
-    base_size = min(source.base_vocab_size or math.inf, inputs.architecture.vocab_size)
+    base_size = min(source.base_vocab_size or math.inf, model.vocab_size)
     for module in (EMBEDDING, HEAD):
         if (name := f"{module}.{TOKEN_UPDATES}") in table:
             base = BaseTables(source, job.debug.seed).vectors(module, job.lora.token_ids)
-            weights[adapter.peft_key(name)] = base + _token_updates(reader, name, base.shape)
-        elif f"{module}.lora_A" in table and base_size < inputs.architecture.vocab_size:
+            updates = _token_updates(reader, name, base.shape)
+            weights[adapter.peft_key(model, name)] = base + updates
+        elif f"{module}.lora_A" in table and base_size < model.vocab_size:
             # Transformers draws the new tokens' vectors at random, so PEFT needs our grown table.
             dtype = getattr(torch, _base_type(inputs))
             blocks = [b.to(dtype) for b in BaseTables(source, job.debug.seed).blocks(module)]
-            weights[f"{adapter.PREFIX}{module}.base_layer.weight"] = torch.cat(blocks)
+            key = f"{adapter.PREFIX}{model.checkpoint_name(module)}.base_layer.weight"
+            weights[key] = torch.cat(blocks)
     _write_tensors(folder / adapter.WEIGHTS, weights)
-    _write_json(folder / ADAPTER_CONFIG, adapter.peft_config(job, table))
+    _write_json(folder / ADAPTER_CONFIG, adapter.peft_config(job, model, table))
     # Only if needed: Transformers takes a folder with a config.json for a whole model.
-    if job.model.pretrained and job.model.config.keys() - {"vocab_size"}:
-        config = inputs.architecture.to_config() | {"vocab_size": base_size}
-        _write_json(folder / "config.json", config)
+    # A score head always needs it, because PEFT's own config has no place for the labels.
+    if model.score_labels or (job.model.pretrained and job.model.config.keys() - {"vocab_size"}):
+        _write_json(folder / "config.json", _config(inputs) | {"vocab_size": base_size})
+
+
+def _config(inputs: Inputs) -> dict[str, Any]:
+    config = inputs.architecture.to_config()
+    if inputs.tokenizer and inputs.source.tokenizer != inputs.source.pretrained:
+        ids = (inputs.tokenizer.bos_id, inputs.tokenizer.eos_id, None)
+        config |= dict(zip(TOKEN_IDS, ids, strict=True))
+    if inputs.architecture.score_labels:
+        config["tie_word_embeddings"] = inputs.source.architecture.tie_word_embeddings
+        if inputs.tokenizer:
+            config["pad_token_id"] = inputs.tokenizer.backend.token_to_id(pad_token(inputs))
+    config.pop("auto_map", None)  # It names code that the folder does not have.
+    return config
 
 
 def _write_model(inputs: Inputs, reader: Reader, folder: Path, trained_in: torch.dtype) -> None:
-    table = parameters(inputs.architecture, inputs.job.lora)
-    shapes = {
-        name: weight.shape for name, weight in parameters(inputs.architecture, Lora()).items()
-    }
-    if f"{EMBEDDING}.lora_A" in table or f"{HEAD}.lora_A" in table:
+    model = inputs.architecture
+    table = parameters(model, inputs.job.lora)
+    shapes = {name: weight.shape for name, weight in parameters(model, Lora()).items()}
+    if model.tie_word_embeddings and (f"{EMBEDDING}.lora_A" in table or f"{HEAD}.lora_A" in table):
         shapes[f"{HEAD}.weight"] = shapes[f"{EMBEDDING}.weight"]  # An adapter unties the two.
     kind = export_type(inputs)
     dtype = getattr(torch, kind)
@@ -128,23 +145,22 @@ def _write_model(inputs: Inputs, reader: Reader, folder: Path, trained_in: torch
         else partial(_read_trained, reader)
     )
 
+    def stored(name: str) -> torch.Tensor:
+        return model.to_checkpoint(name, rounded(name, read(name, shapes[name]), dtype, trained_in))
+
     files = _group_into_files(sizes)
     for file, names in files.items():
-        _write_tensors(
-            folder / file, {n: rounded(n, read(n, shapes[n]), dtype, trained_in) for n in names}
-        )
+        _write_tensors(folder / file, {model.checkpoint_name(name): stored(name) for name in names})
     if len(files) > 1:
-        weight_map = {name: file for file, names in files.items() for name in names}
+        weight_map = {
+            model.checkpoint_name(n): file for file, names in files.items() for n in names
+        }
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(folder / INDEX, index)
 
-    config = inputs.architecture.to_config()
-    if inputs.tokenizer and inputs.source.tokenizer != inputs.source.pretrained:
-        ids = (inputs.tokenizer.bos_id, inputs.tokenizer.eos_id, None)
-        config |= dict(zip(TOKEN_IDS, ids, strict=True))
-    config |= {"dtype": kind, "torch_dtype": kind}  # For Transformers 5 and 4.
-    config |= {"tie_word_embeddings": f"{HEAD}.weight" not in shapes}
-    config.pop("auto_map", None)  # It names code that the folder does not have.
+    config = _config(inputs) | {"dtype": kind, "torch_dtype": kind}  # For Transformers 5 and 4.
+    if not model.score_labels:
+        config["tie_word_embeddings"] = f"{HEAD}.weight" not in shapes
     _write_json(folder / "config.json", config)
 
 
@@ -168,6 +184,8 @@ def _merged_reader(
     scale = lora.alpha / lora.rank
 
     def merged(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if name == f"{SCORE}.weight":
+            return _read_trained(reader, name, shape)
         weight = torch.empty(shape)
         base(name if name in table else f"{EMBEDDING}.weight", Shard.whole(weight))
         module, _, kind = name.rpartition(".")
