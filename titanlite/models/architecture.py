@@ -96,11 +96,8 @@ class Architecture(BaseModel):
     def norm(self) -> Layer:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
 
-    def learned_positions(self) -> Layer | None:
-        """A layer that adds the positions to the embeddings, for a family without RoPE.
-
-        A model that has one cannot read past `max_position_embeddings`.
-        """
+    def position_embedding(self) -> Layer | None:
+        """A layer that adds the positions to the embeddings, for a family without RoPE."""
         return None
 
     def mixer(self, index: int) -> Attention:
@@ -163,6 +160,11 @@ class Architecture(BaseModel):
             yield "several labels for one example (problem_type)"
 
     @property
+    def learned_positions(self) -> int | None:
+        """The most tokens that an example can have. With RoPE there is no such limit."""
+        return self.max_position_embeddings if self.position_embedding() else None
+
+    @property
     def output_std(self) -> float:
         """For the projections that add to the residual stream, which grows with their number."""
         return self.initializer_range / math.sqrt(2 * self.num_hidden_layers)
@@ -187,7 +189,7 @@ class Architecture(BaseModel):
         table = self.vocab_size, self.hidden_size, self.initializer_range
         blocks = Group({str(index): block for index, block in enumerate(self.blocks)})
         embeddings: dict[str, Layer] = {"embed_tokens": Table(*table)}
-        if positions := self.learned_positions():
+        if positions := self.position_embedding():
             embeddings["embed_positions"] = positions
         backbone = Group(embeddings | {"layers": blocks, "norm": self.norm()})
         if self.score_labels:

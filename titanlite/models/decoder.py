@@ -43,7 +43,7 @@ class Backbone(nn.Module):
     def __init__(self, model: Architecture, scope: Scope) -> None:
         super().__init__()
         self.embed_tokens = Embedding(scope / "embed_tokens")
-        positions = model.learned_positions()
+        positions = model.position_embedding()
         self.embed_positions = Module(positions, scope / "embed_positions") if positions else None
         self.layers = nn.ModuleList(
             Module(block, scope / "layers" / index) for index, block in enumerate(model.blocks)

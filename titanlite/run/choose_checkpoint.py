@@ -83,13 +83,16 @@ def initial_checkpoint(inputs: Inputs, path: str) -> catalog.Saved:
         )
     saved = catalog.Saved.at(path)
     ignored = [f"model.config.{field}" for field in MAY_CHANGE]
+    if inputs.architecture.learned_positions:  # They have a weight for each position.
+        ignored.remove("model.config.max_position_embeddings")
     if not inputs.job.lora.enabled:
         ignored.append("base")  # The checkpoint replaces every weight of the base.
     if lines := _model_differences(inputs, saved, ignored):
         raise JobError(
             f"checkpoint.initial_load_path: {path} was not trained on this job's model:\n{lines}"
-            "Use that run's [model] and [lora]. To add or drop LoRA, run `titanlite export` on it "
-            "(with --merge for an adapter), and name its export/ in model.pretrained."
+            "Use that run's [model] and [lora]. To add or drop LoRA or a score head, run "
+            "`titanlite export` on it (with --merge for an adapter), and name its export/ in "
+            "model.pretrained."
         )
     return saved
 
@@ -111,4 +114,8 @@ def _model_differences(inputs: Inputs, saved: catalog.Saved, ignored: Sequence[s
     retokenized |= job.model.add_tokens != old.get("add_tokens", [])
     if retokenized and inputs.tokenizer and saved.progress["identity"].get("tokenizer"):
         keys["tokenizer"] = inputs.tokenizer.fingerprint
+    # A checkpoint that is older than score heads has no such key, and has a language head.
+    labels = inputs.architecture.score_labels
+    if labels and "model.config.score_labels" not in saved.progress["identity"]:
+        return f"  model.config.score_labels: None there, {labels!r} here\n"
     return differences(job, keys, saved)

@@ -50,7 +50,7 @@ def open_inputs(job: Job) -> Inputs:
         source = open_model(job.model)
     if job.lora.targets == list(PROJECTIONS):  # The default stands for each family's projections.
         job = job.updated(lora={"targets": source.architecture.projections})
-    if source.pretrained or source.architecture.learned_positions():
+    if source.pretrained or source.architecture.learned_positions:
         job = _within_context(job, source.architecture, saved)
     job = _with_known_labels(job, source, saved)
     source, tokenizer, new_ids = open_tokenizer(source, job.model, job.lora.adapter)
@@ -106,11 +106,8 @@ def _within_context(job: Job, model: Architecture, saved: Saved | None) -> Job:
     if "seq_len" not in job.training.model_fields_set:
         seq_len = saved.progress["job"]["training"]["seq_len"] if saved else context
         return job.updated(training={"seq_len": seq_len})
-    if model.learned_positions():
-        raise JobError(
-            f"training.seq_len = {job.training.seq_len}, but this model has learned only "
-            f"{context:,} positions. Set it to {context} or less, or leave it out."
-        )
+    if model.learned_positions:  # The limit is on each example, so the data checks it.
+        return job
     log.warning(
         "training.seq_len = %d is past the model's context of %d tokens. To extend the context, "
         "set max_position_embeddings and rope_scaling in [model.config].",

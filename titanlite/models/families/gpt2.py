@@ -73,7 +73,9 @@ class LearnedPositions(Layer):
     def forward(self, m: Any, x: "Tensor", positions: "Tensor") -> "Tensor":
         from torch.nn.functional import embedding
 
-        return m.dropout(x + m.tp.own_tokens(embedding(positions, m.weight)), self.dropout)
+        # Only padding counts past the table, because longer examples are refused.
+        vectors = embedding(positions.clamp(max=self.positions - 1), m.weight)
+        return m.dropout(x + m.tp.own_tokens(vectors), self.dropout)
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class GPT2(Architecture):
     def norm(self) -> Layer:
         return LayerNorm(self.hidden_size, self.layer_norm_epsilon)
 
-    def learned_positions(self) -> Layer:
+    def position_embedding(self) -> Layer:
         table = self.max_position_embeddings, self.hidden_size, self.initializer_range
         return LearnedPositions(*table, self.embd_pdrop * self.uses_dropout)
 
