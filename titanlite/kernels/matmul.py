@@ -102,6 +102,8 @@ def _add_product_on_cpu(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _add_product_on_gpu(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif torch.version.hip:  # Some ROCm builds cannot write float32 from a bfloat16 matmul.
+        total.add_(left @ right)
     else:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
