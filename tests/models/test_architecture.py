@@ -20,7 +20,7 @@ LLAMA = {"model_type": "llama", **SHAPE}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "gptj"}, "gptj"),
         ({"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
         ({"quantization_config": {"bits": 4}}, "quantized base"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
@@ -29,7 +29,7 @@ LLAMA = {"model_type": "llama", **SHAPE}
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers: .* 4096"),
