@@ -34,6 +34,9 @@ def step_seconds(work: Workload, strategy: Strategy) -> float:
     unhidden = SLOW_LINK_UNHIDDEN_SHARE if slow_link else UNHIDDEN_SHARE
     launches = layers * rates.block_launch * (1 + 2 * (shard > 1) + (tensor > 1))
     micro_batch = compute + overlapped(launches)
+    if work.float8 and shard == 1 and not work.job.lora.enabled:
+        # A float8 matmul cannot add to a gradient's float32 sum, so another kernel does.
+        micro_batch += (8 + size) * layers * work.sizes(tensor).block.trained / rates.memory
     passes = 2 + strategy.recomputed / layers
     tp_bytes = 4 * layers * passes * tokens * model.hidden_size * size
     micro_batch += sending(tp_bytes, tensor, tensor) / TP_LINK_SHARE

@@ -22,6 +22,8 @@ SCATTERING = ("index_add_", "index_put_", "_index_put_impl_", "scatter_")
 
 
 class KernelList(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, driver, launches):
         super().__init__()
         self.driver, self.launches = driver, launches
@@ -81,6 +83,9 @@ class KernelList(TorchDispatchMode):
     def __torch_dispatch__(self, operator, _types, arguments=(), named=None):
         before, listed = self.launches(), self.listed
         result = operator(*arguments, **named or {})
+        if not hasattr(operator, "overloadpacket"):  # Recomputation wraps a random operator.
+            at = next(n for n, each in enumerate(arguments) if callable(each))
+            operator, arguments = arguments[at], arguments[at + 1 :]
         name = operator.overloadpacket.__name__
         if "cudnn_attention" in name:
             query, matmuls = (arguments[1], 5) if "backward" in name else (arguments[0], 2)
