@@ -7,7 +7,6 @@ many ranks to start, and the environment that they need.
 script asks for it before it calls srun.
 """
 
-import ctypes
 import itertools
 import logging
 import os
@@ -17,6 +16,7 @@ from collections.abc import Callable, Sequence
 from titanlite.backends.trainium.environment import neuron_environment
 from titanlite.config.schema import Job
 from titanlite.errors import RestartRanks
+from titanlite.launch.malloc import ARENA_MAX, configure_malloc
 from titanlite.launch.ranks import (
     RESTARTS,
     find_rank,
@@ -31,8 +31,6 @@ from titanlite.launch.workers import reporting_to_launcher, run_workers
 from titanlite.watch.console import console, set_up_logging
 
 log = logging.getLogger(__name__)
-
-M_ARENA_MAX = -8  # From malloc.h.
 
 
 def launch(job: Job, argv: Sequence[str], work: Callable[[], int | None]) -> int:
@@ -56,7 +54,7 @@ def run_as_rank(job: Job, work: Callable[[], int | None]) -> int:
     neuron = neuron_environment(job, rank.nodes)
     os.environ.update(neuron)
     if "MALLOC_ARENA_MAX" in neuron:  # glibc read its variables when this process started.
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, int(neuron["MALLOC_ARENA_MAX"]))
+        configure_malloc({ARENA_MAX: int(neuron["MALLOC_ARENA_MAX"])})
     if started_as_rank():
         os.environ.update(rank_variables(rank) | thread_variables(rank))
     return reporting_to_launcher(rank.rank, work)

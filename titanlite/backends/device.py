@@ -16,6 +16,7 @@ from torch import Tensor
 
 from titanlite.config.resolved import Parallelism, ResolvedJob
 from titanlite.kernels.attention import Attend, Masked, PerExample, first_visible
+from titanlite.launch.malloc import MMAP_THRESHOLD, TRIM_THRESHOLD, configure_malloc
 from titanlite.launch.ranks import Rank
 from titanlite.models.architecture import Architecture
 from titanlite.models.decoder import Decoder
@@ -47,6 +48,10 @@ class Device:
         self.bfloat16 = job.training.mixed_precision_param == "bfloat16"
         self.torch = torch.device("cpu")
         self.fixed_shapes = self.kind != "cpu" or self.compiles
+        if self.kind == "cpu":
+            # Keep freed memory for reuse. By default, glibc would return each activation's pages
+            # to the system, and the next one would have to fault them in again.
+            configure_malloc({MMAP_THRESHOLD: 2**25, TRIM_THRESHOLD: 2**31 - 1})
 
     @property
     def attends_to_trees(self) -> bool:
