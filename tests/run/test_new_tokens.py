@@ -177,7 +177,7 @@ FEW, MANY = [3, 50, 100], list(range(30, 75))  # MANY has more tokens than the m
 
 @pytest.mark.parametrize(("family", "ids"), [("qwen2", FEW), ("qwen3", FEW), ("qwen3", MANY)])
 def test_token_updates_take_the_steps_that_peft_takes(tmp_path, family, ids, monkeypatch):
-    for module in ("models.embedding", "export.write"):  # PEFT has no such factor.
+    for module in ("models.embedding", "run.export.write"):  # PEFT has no such factor.
         monkeypatch.setattr(f"titanlite.{module}.token_update_scale", lambda width: 1.0)
     model = reference_model(family, tmp_path / "model")
     rows = write_examples(tmp_path / "data.jsonl")

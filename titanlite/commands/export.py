@@ -34,7 +34,8 @@ def run(job: Job, args: argparse.Namespace) -> None:
         )
     inputs = open_inputs(job)
     saved = chosen_checkpoint(inputs, args.step)
-    assert saved
+    if saved is None:
+        raise JobError("Step 0 is the model before training, so there is nothing to export.")
     if args.merge and not job.lora.enabled:
         log.warning("This job has no LoRA adapter, so --merge has nothing to add.")
     print(*export(inputs, saved, args.merge), sep="\n")

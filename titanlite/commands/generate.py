@@ -56,6 +56,12 @@ def run(job: Job, args: argparse.Namespace) -> None:
     if inputs.tokenizer is None:
         raise JobError("Generating text needs a tokenizer. Name one in model.hf_assets_path.")
     prompt = _prompt_ids(inputs, args.prompt, args.row)
+    positions = inputs.architecture.learned_positions
+    if positions and len(prompt) > positions:
+        raise JobError(
+            f"The prompt has {len(prompt):,} tokens, but this model has only {positions:,} "
+            "positions. Shorten it."
+        )
     if len(prompt) >= (context := inputs.architecture.max_position_embeddings):
         log.warning("The prompt's %d tokens fill the model's context of %d.", len(prompt), context)
     decoder = load_for_inference(inputs, chosen_checkpoint(inputs, args.step))
@@ -65,6 +71,8 @@ def run(job: Job, args: argparse.Namespace) -> None:
     count = _print_as_they_come(islice(tokens, args.max_new_tokens), inputs.tokenizer.decode)
     if count == args.max_new_tokens:
         log.warning("Cut off at --max-new-tokens %d, before the model had finished.", count)
+    elif positions and len(prompt) + count > positions:
+        log.warning("Cut off at the last of the model's %d positions.", positions)
 
 
 def _prompt_ids(inputs: "Inputs", prompt: str | None, row: dict[str, Any] | None) -> list[int]:

@@ -1,5 +1,6 @@
 """Generating tokens one at a time, with a KV cache."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -38,19 +39,19 @@ class CachedAttention:
 
     def __init__(self, window: int | None):
         self._window = window
-        self._length = 0
+        self.length = 0
         self._cache: torch.Tensor | None = None  # [keys and values, 1, heads, tokens, head size]
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """`q`, `k` and `v` are each `[new tokens, heads, head size]`."""
-        start, stop = self._length, self._length + len(q)
+        start, stop = self.length, self.length + len(q)
         new = torch.stack([k, v]).transpose(1, 2)[:, None]
         if self._cache is None:
             self._cache = new[..., :0, :]
         if stop > self._cache.shape[3]:
             self._cache = F.pad(self._cache, (0, 0, 0, stop))  # Double it, to copy it seldom.
         self._cache[..., start:stop, :] = new
-        self._length = stop
+        self.length = stop
 
         window = self._window or stop
         first = max(0, start + 1 - window)
@@ -73,20 +74,36 @@ def generate(
     stop_ids: Collection[int],
     sampling: Sampling,
 ) -> Iterator[int]:
-    """Yield the tokens that follow `prompt`, until a stop token, which is not yielded."""
-    device = next(decoder.parameters()).device
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for every length.
+    """Yield the tokens that follow `prompt`, until a stop token, which is not yielded.
+
+    A model with learned positions also stops when it has used them all.
+    """
     attentions = [CachedAttention(window) for window in windows]
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-    unread, length = prompt, 0
-    while True:
-        for piece in torch.tensor(unread, device=device).split(PROMPT_PIECE):
-            positions = torch.arange(length, length + len(piece), device=device)
-            hidden = decoder.model(piece, positions, attentions)
-            length += len(piece)
-        token = sampling.pick(decoder.logits(hidden[-1:])[0], generator)
+    unread = prompt
+    while attentions[0].length + len(unread) <= (
+        decoder.architecture.learned_positions or math.inf
+    ):
+        token = sampling.pick(decoder.logits(_read(decoder, unread, attentions))[0], generator)
         if token in stop_ids:
             return
         yield token
         unread = [token]
+
+
+@torch.no_grad()
+def scores(decoder: "Decoder", ids: list[int]) -> torch.Tensor:
+    """The score head's outputs for one example."""
+    attentions = [CachedAttention(window) for window in decoder.architecture.windows]
+    return decoder.scores(_read(decoder, ids, attentions))[0]
+
+
+def _read(decoder: "Decoder", ids: list[int], attentions: list[CachedAttention]) -> torch.Tensor:
+    """Add the tokens to the caches, and return the last one's hidden state as `[1, width]`."""
+    device = next(decoder.parameters()).device
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for every length.
+    for piece in torch.tensor(ids, device=device).split(PROMPT_PIECE):
+        positions = torch.arange(len(piece), device=device) + attentions[0].length
+        hidden = decoder.model(piece, positions, attentions)
+    return hidden[-1:]

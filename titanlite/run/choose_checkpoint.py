@@ -25,16 +25,18 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
     def step(text: str) -> Step:
         return "best" if text == "best" else int(text)
 
-    about = "the checkpoint to use (default: the latest)"
+    about = "the checkpoint to use (default: the latest); 0 is the model before training"
     parser.add_argument("--step", type=step, metavar="N|best", help=about)
 
 
 def chosen_checkpoint(inputs: Inputs, step: Step) -> catalog.Saved | None:
-    """The checkpoint for `--step`, or None if nothing has been trained yet.
+    """The checkpoint for `--step`, or None for the weights before training.
 
     A checkpoint of another model is an error.
     """
     folder = RunFolder(inputs.job)
+    if step == 0 and 0 not in catalog.steps_in(folder.checkpoints):
+        return None
     saved = catalog.find(folder.checkpoints, step)
     if saved is None:
         if folder.result.exists() or any(record["step"] for record in folder.logged_steps()):

@@ -56,6 +56,8 @@ def open_inputs(job: Job) -> Inputs:
     source, tokenizer, new_ids = open_tokenizer(source, job.model, job.lora.adapter)
 
     inputs = Inputs(job, source, tokenizer, resumes)
+    if not resumes:
+        _mention_attention_dropout(inputs.architecture)
     # A run that has saved no longer reads the weights that it started from.
     if job.checkpoint.initial_load_path and not resumes:
         saved = initial_checkpoint(inputs, job.checkpoint.initial_load_path)
@@ -92,6 +94,15 @@ def with_trained_tokens(job: Job, architecture: Architecture, more: Iterable[int
             "lm_head."
         )
     return job.updated(lora={"token_ids": []})
+
+
+def _mention_attention_dropout(model: Architecture) -> None:
+    if model.ATTENTION_DROPOUT and model.uses_dropout and getattr(model, model.ATTENTION_DROPOUT):
+        log.info(
+            "The model's config sets %s, but titanlite trains without dropout on the attention "
+            "weights. The config's other dropout is applied.",
+            model.ATTENTION_DROPOUT,
+        )
 
 
 def _with_known_labels(job: Job, source: ModelSource, saved: Saved | None) -> Job:

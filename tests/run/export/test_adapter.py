@@ -8,8 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.run.export.test_write import IDS, assert_gives, opened, our_logits
 from tests.run.export.tiny import EVERY_TARGET, command, run, save_base, write_job
+from titanlite.config.schema import Model
 from titanlite.models.peft import WEIGHTS, load_adapter
 from titanlite.models.shard import Shard
+from titanlite.models.source import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -86,7 +88,11 @@ def test_a_rank_reads_its_own_box_of_an_adapter():
     theirs.save_pretrained("theirs")
     name = "model.layers.0.self_attn.q_proj"
     a, b = Shard(torch.zeros(0, 32), (4, 32), (4, 0)), Shard(torch.zeros(8, 2), (32, 4), (16, 1))
-    load_adapter("theirs", {f"{name}.lora_A": a, f"{name}.lora_B": b})
+    load_adapter(
+        "theirs",
+        open_model(Model(pretrained="base")).architecture,
+        {f"{name}.lora_A": a, f"{name}.lora_B": b},
+    )
     assert torch.equal(
         b.local, theirs.get_submodule(f"base_model.model.{name}").lora_B.default.weight[16:24, 1:3]
     )

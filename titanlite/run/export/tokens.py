@@ -49,15 +49,18 @@ def pad_token(inputs: Inputs) -> str:
     """
     tokenizer = inputs.tokenizer
     assert tokenizer
-    vocabulary, endings = tokenizer.backend.get_vocab(), set()
-    if inputs.job.objective.name != "classify" or any(f.text is None for f in _formats(inputs)):
-        endings = {tokenizer.eos_id, *(id for each in encoders(inputs) for id in each.stop_ids)}
+    vocabulary, texts = tokenizer.backend.get_vocab(), [each.text for each in _formats(inputs)]
+    endings = {
+        id for token, id in tokenizer.added.items() if any(token in (t or "") for t in texts)
+    }
+    if inputs.job.objective.name != "classify" or None in texts:  # These end with a stop token.
+        endings |= {tokenizer.eos_id, *(id for each in encoders(inputs) for id in each.stop_ids)}
+    usable = {token for token, id in vocabulary.items() if id not in endings}
     # GPT-2 has no special token but its EOS. A new token would not fit the base of an adapter, so
     # the last resort is the longest ordinary token, whose spelling no real text contains.
-    longest = max(vocabulary, key=lambda token: (len(token), token))
-    named = (tokenizer.named.get(role) for role in ("pad_token", "eos_token"))
-    candidates = (token for token in (*named, longest) if token and token in vocabulary)
-    return next((token for token in candidates if vocabulary[token] not in endings), longest)
+    longest = max(usable, key=lambda token: (len(token), token))
+    named = (tokenizer.named.get(role, "") for role in ("pad_token", "eos_token"))
+    return next((token for token in named if token in usable), longest)
 
 
 def _with_defaults(template: str, variables: dict[str, Any]) -> str:
