@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch
 
 
 def test_auto_does_not_fall_back_to_the_cpu_beside_a_gpu_that_it_cannot_use(monkeypatch):
-    monkeypatch.setattr(devices, "_gpu_in_sight", lambda: True)
+    monkeypatch.setattr(devices, "_installed_gpu_maker", lambda: True)
     with pytest.raises(JobError, match=r'no GPU that it can use.*job.device = "cpu"'):
         devices.device_kind("auto")
     assert devices.device_kind("cpu") == "cpu"

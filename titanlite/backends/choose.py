@@ -31,7 +31,7 @@ def open_device(job: ResolvedJob, rank: Rank) -> Device:
 
 
 def device_kind(asked: str) -> str:
-    """What `job.device` means here. `auto` does not pass over an accelerator in silence."""
+    """Resolve `job.device`. With `auto`, an accelerator that cannot be used is an error."""
     if asked == "cpu":
         return asked
     instance = find_trainium()
@@ -41,7 +41,7 @@ def device_kind(asked: str) -> str:
         return kind
     if torch.cuda.is_available():
         return "cuda"
-    if asked == "cuda" or _gpu_in_sight() or torch.xpu.is_available():
+    if asked == "cuda" or _installed_gpu_maker() or torch.xpu.is_available():
         version = torch.__version__.partition("+")[0]
         raise JobError(
             f"torch {torch.__version__} finds no GPU that it can use: {_why_no_gpu()}. To install "
@@ -61,7 +61,7 @@ def count_devices(asked: str) -> int:
 
 
 def find_hardware(job: Job, count: int | None = None, rank: Rank | None = None) -> Hardware:
-    """This machine, as `count` ranks would use it, or as the job that `rank` is part of does."""
+    """Describe this machine's devices, for a job of `count` ranks or for the job of `rank`."""
     kind: Any = device_kind(job.job.device)
     count = rank.world_size if rank else count or count_devices(kind)
     per_node = rank.local_world_size if rank else count
@@ -80,7 +80,7 @@ def find_hardware(job: Job, count: int | None = None, rank: Rank | None = None) 
     return Hardware(kind, "CPU", count, per_node, memory / per_node, bfloat16=False)
 
 
-def _gpu_in_sight() -> str | None:
+def _installed_gpu_maker() -> str | None:
     """The maker of a GPU that the system has and that the user has not hidden."""
     hiding = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     if any(os.environ.get(name) in ("", "-1") for name in hiding):
@@ -91,7 +91,7 @@ def _gpu_in_sight() -> str | None:
 
 
 def _why_no_gpu() -> str:
-    maker = _gpu_in_sight()
+    maker = _installed_gpu_maker()
     if maker == "NVIDIA" and torch.version.cuda:
         return f"NVIDIA's driver is not loaded, or is too old for CUDA {torch.version.cuda}"
     if maker == "AMD" and torch.version.hip:

@@ -27,7 +27,7 @@ from titanlite.parallel.mesh import Mesh, build_mesh
 from titanlite.parallel.peers import Peers
 from titanlite.parallel.replicas import Replicas
 
-# Gives a tensor's values, and the `time.perf_counter()` at which the device had computed them.
+# Waits for a tensor. Returns its values, and the `time.perf_counter()` at which they were ready.
 PendingValues = Callable[[], tuple[list[float], float]]
 
 
@@ -36,13 +36,14 @@ class Device:
     backend = "gloo"
     compiler = "inductor"
     runs_ahead = False
-    """Whether the host queues work, so that reading a step's result at once would stall it."""
+    """Whether the device runs asynchronously, so that reading a result at once would stall it."""
     scored_multiple: int | None = 16
-    """The head takes the trained tokens, padded to a multiple of this; None takes all tokens."""
+    """The head computes the trained tokens, padded to a multiple of this. With None, it computes
+    every token."""
     recompute = staticmethod(recompute_all)
 
     def __init__(self, job: ResolvedJob, rank: Rank) -> None:
-        """It keeps only the settings that no change of plan affects."""
+        """The plan may change later, so keep only the settings that do not depend on it."""
         self.rank, self.comm, self.compiles = rank, job.comm, job.compile.enable
         self.seq_len, self.isolates = job.training.seq_len, job.data.isolate_documents
         self.bfloat16 = job.training.mixed_precision_param == "bfloat16"
@@ -55,7 +56,7 @@ class Device:
 
     @property
     def attends_to_trees(self) -> bool:
-        """Whether its attention takes examples that share a start."""
+        """Whether its attention can handle examples that share a prefix."""
         return not self.fixed_shapes
 
     @contextmanager
@@ -66,8 +67,8 @@ class Device:
             yield
 
     def set_timeouts(self, mesh: Mesh, seconds: int) -> None:
-        """How long the devices' collectives wait for another rank."""
-        # It is public from torch 2.14.
+        """Set how long the devices' collectives wait for another rank."""
+        # This function is private before torch 2.14.
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         if mesh.devices is not None:
             for group in {None, *mesh.devices.get_all_groups(), *mesh.tp.groups.values()}:
@@ -88,21 +89,25 @@ class Device:
         return FullySharded(model, mesh, settings, job.parallelism.fsdp_reshard_after_forward)
 
     def compile(self, function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
-        # torch 2.11 warns every run that recomputes under a policy. Our blocks do as it asks.
+        # torch 2.11 always warns about selective recomputation. Our blocks meet its conditions.
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-        # Training and validation, times the kinds of attention and of block, pass the default 8.
+        # Each mix of mode, attention and kind of block is a graph, and the default limit is 8.
         torch._dynamo.config.recompile_limit = 64
-        # Or recomputed dropout would draw from generators of its own, which `seed` cannot reach.
+        # With this on, recomputed dropout uses generators of its own, which `seed` cannot set.
         torch._functorch.config.graphsafe_rng_functionalization = False
         return torch.compile(function, backend=self.compiler, dynamic=dynamic, fullgraph=True)
 
     def put(self, array: np.ndarray) -> Tensor:
+        """Copy `array` to the device."""
         return torch.from_numpy(array).to(self.torch)
 
     def attention(
         self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
     ) -> Attend:
-        """With a `span`, plain causal attention over each run of that many tokens is right."""
+        """Build a micro-batch's attention. `data/prefixes.py` explains `positions` and `ends`.
+
+        `span` is the length of every example, if all have the same. They then need no mask.
+        """
         if not self.fixed_shapes:
             return PerExample(positions, ends, window)
         return Masked(self.put(first_visible(positions, window)), self.seq_len)
@@ -111,13 +116,14 @@ class Device:
         torch.default_generator.manual_seed(seed)
 
     def watching(self, work: str, step: int | None = None) -> AbstractContextManager[None]:
-        """Around one piece of work, for a device that reports its compilations."""
+        """On Trainium, log the compilations that happen inside this context."""
         return nullcontext()
 
     def flush(self) -> None:
-        """A micro-batch or a step has been queued whole."""
+        """Called after a micro-batch or a step has been queued. XLA then runs its graph."""
 
     def read(self, values: Tensor) -> PendingValues:
+        """Start copying `values` to the host."""
         now = time.perf_counter()
         return lambda: (values.tolist(), now)
 

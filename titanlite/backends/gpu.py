@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs and, under ROCm, AMD's."""
+"""The back end for NVIDIA GPUs and, through ROCm, AMD GPUs."""
 
 import os
 import time
@@ -11,11 +11,7 @@ from torch import Tensor
 from titanlite.backends.device import Device, PendingValues
 from titanlite.config.resolved import ResolvedJob
 from titanlite.errors import JobError
-from titanlite.kernels.attention import (
-    Attend,
-    EqualLengths,
-    Flex,
-)
+from titanlite.kernels.attention import Attend, EqualLengths, Flex
 from titanlite.launch.ranks import MEETING_FOLDER, Rank
 
 
@@ -48,7 +44,7 @@ class Gpu(Device):
     def attention(
         self, positions: np.ndarray, ends: np.ndarray, window: int | None, span: int | None
     ) -> Attend:
-        # Some cuDNN releases go wrong on odd lengths, and it has no kernel for float32.
+        # Some cuDNN releases are wrong at unaligned lengths, and cuDNN has no float32 kernel.
         if span and span % Flex.TILE == 0 and self.bfloat16:
             return EqualLengths(span)
         return Flex(self.put(positions), self.put(ends), window)
@@ -60,7 +56,8 @@ class Gpu(Device):
         on_host, done = values.to("cpu", non_blocking=True), self._event()
 
         def wait() -> tuple[list[float], float]:
-            if done.query():  # Event times are float32, so each is taken from the one before.
+            if done.query():
+                # Elapsed times are only float32, so measure each from the previous event.
                 self._start_time += self._start.elapsed_time(done) / 1000
             else:
                 done.synchronize()
@@ -80,7 +77,7 @@ class Gpu(Device):
 
 
 def own_gpu(local_rank: int) -> torch.device:
-    """A scheduler may show each task just its own GPU."""
+    """This rank's GPU. It is number 0 if a scheduler shows each task only its own."""
     visible = torch.cuda.device_count()
     alone = visible == 1 and MEETING_FOLDER not in os.environ
     if local_rank >= visible and not alone:
@@ -89,10 +86,11 @@ def own_gpu(local_rank: int) -> torch.device:
 
 
 def _use_expandable_segments() -> None:
-    """They leave fewer gaps in memory, so that plans hold. AMD's driver has hung on them."""
+    """Reduce fragmentation, which the memory estimate assumes. AMD's driver can hang on this."""
     if torch.version.hip or os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         return
-    # Each variable warns or is ignored in some release, and this call was renamed in torch 2.10.
+    # Some torch release ignores or warns about each variable, so call the allocator directly.
+    # The function was renamed in torch 2.10.
     configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     (configure or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
 

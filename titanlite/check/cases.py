@@ -27,7 +27,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Case:
-    """The work, and how it is computed. The defaults are those of a reference."""
+    """The work, and how it is computed. The defaults describe a reference run on the CPU."""
 
     name: str
     work: Work = Work()
@@ -48,7 +48,7 @@ class Case:
 
     @property
     def coarsest_type(self) -> str:
-        """The type whose rounding the result carries. On a GPU, Muon iterates in bfloat16."""
+        """The least precise type that the case computes in. On a GPU, Muon uses bfloat16."""
         rounds = self.work.optimizer == "Muon" and self.device != "cpu"
         return "bfloat16" if rounds and self.precision == "float32" else self.precision
 

@@ -15,11 +15,11 @@ class Errors(NamedTuple):
     """Relative errors. One that cannot be computed, as with a NaN, is infinite."""
 
     loss: float
-    """Of the worst step's loss."""
+    """The largest error in a step's loss."""
     grad_norm: float
-    """Of the worst step's gradient norm."""
+    """The largest error in a step's gradient norm."""
     update: float
-    """Of the change that training made to a weight tensor, for the worst tensor."""
+    """The largest error in the change that training made to one weight tensor."""
 
     def within(self, limits: "Errors") -> bool:
         return all(error <= limit for error, limit in zip(self, limits, strict=True))
@@ -61,5 +61,5 @@ def _metric_error(run: Path, reference: Path, key: str) -> float:
 
 
 def _worst(errors: Iterable[float]) -> float:
-    """Python's `max` would pass over a NaN. With nothing to compare, nothing has matched."""
+    """The largest error. It is infinite if any is NaN, or if there is nothing to compare."""
     return max((math.inf if math.isnan(error) else error for error in errors), default=math.inf)

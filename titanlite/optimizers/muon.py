@@ -1,4 +1,7 @@
-"""Muon: momentum, orthogonalised. Each matrix is gathered to one rank and worked on whole."""
+"""The Muon optimizer, which orthogonalises the momentum of each matrix.
+
+That needs the whole matrix, so under sharding each one is gathered to a single rank.
+"""
 
 import math
 
@@ -8,12 +11,12 @@ from torch import Tensor
 from titanlite.config.resolved import Optimizer
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.models.shard import Shard
-from titanlite.optimizers.owners import Owners
+from titanlite.optimizers.whole_tensors import WholeTensors
 
 MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-# AdamW's usual update size (Liu et al., 2025): at this size its learning rate carries over.
+# The usual size of AdamW's updates (Liu et al., 2025). With it, AdamW's learning rates suit Muon.
 UPDATE_RMS = 0.2
 
 
@@ -34,7 +37,7 @@ class Muon:
     def __init__(self, settings: Optimizer, weights: dict[str, Shard]) -> None:
         self.weight_decay = settings.weight_decay
         self.state = {name: {"momentum": torch.zeros_like(w.local)} for name, w in weights.items()}
-        self.owners = Owners(weights)
+        self.whole = WholeTensors(weights)
 
     def step(
         self,
@@ -45,16 +48,17 @@ class Muon:
         skip: Tensor,
         count: Tensor,
     ) -> None:
-        """As `AdamW.step`. A skipped step is one with no gradient, no decay and a rate of 0."""
+        """The arguments are those of `AdamW.step`. To skip, it zeroes the gradient and the rate,
+        and does not decay the momentum."""
         decay, rate = torch.where(skip, 1.0, MOMENTUM), torch.where(skip, 0.0, lr)
         dtype = torch.float32 if skip.device.type == "cpu" else torch.bfloat16
-        for names in self.owners.rounds:
+        for names in self.whole.rounds:
             directions = {}
             for name in names:
                 grad = torch.where(skip, 0.0, grads[name] / divisor)
                 momentum = self.state[name]["momentum"].mul_(decay).add_(grad)
-                directions[name] = grad.add_(momentum, alpha=MOMENTUM).to(dtype)  # Nesterov's.
-            for name, update in self.owners.apply(orthogonalised, directions).items():
+                directions[name] = grad.add_(momentum, alpha=MOMENTUM).to(dtype)  # Nesterov
+            for name, update in self.whole.apply(orthogonalised, directions).items():
                 size = UPDATE_RMS * math.sqrt(max(weights[name].shape))
                 weight = weights[name].local.mul_(1 - rate * self.weight_decay)
                 weight.addcmul_(update, rate, value=-size)

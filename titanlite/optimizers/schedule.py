@@ -16,7 +16,10 @@ def warmup_steps(schedule: Schedule, steps: int) -> int:
 
 
 def learning_rate(peak: float, schedule: Schedule, steps: int, step: int) -> float:
-    """At `step`, counted from 1. The decay would end one step after the last, so none is wasted."""
+    """The rate at `step`, counted from 1.
+
+    The decay reaches its floor one step after the last, so that no step has a rate of 0.
+    """
     total = schedule.length(steps)
     warmup = warmup_steps(schedule, steps)
     if step <= warmup:

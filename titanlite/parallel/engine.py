@@ -28,26 +28,26 @@ class EngineSettings(NamedTuple):
 
 
 class Engine(ABC):
-    """What every way of storing the weights shares. It takes a model on the meta device."""
+    """The base of each way of storing the weights. It is given a model on the meta device."""
 
     gradient_copies = 1
-    """How many data-parallel ranks get the same part from `gradients`."""
+    """How many data-parallel ranks hold the same gradient shard. The norm counts it once."""
 
     def __init__(self, model: Decoder, mesh: Mesh, settings: EngineSettings) -> None:
         self.model, self.mesh, self.settings, self.device = model, mesh, settings, settings.device
         self.dtype = getattr(torch, settings.training.mixed_precision_param)
         self.trained = [name for name, weight in model.weights.items() if weight.trainable]
-        self.updates = torch.zeros((), device=self.device)  # The steps that were not skipped.
+        self.updates = torch.zeros((), device=self.device)  # Counts the steps not skipped.
 
     @abstractmethod
     def weights(self) -> dict[str, Shard]:
-        """Every weight as it is stored: a trained one as its float32 master."""
+        """This rank's shard of every weight. For a trained weight, it is the float32 master."""
 
     def begin_micro_batch(self, last: bool) -> None:  # noqa: B027
         """Called before a forward pass of training. `last` marks the step's last micro-batch."""
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add a micro-batch's gradient."""
+        """Run a micro-batch's backward pass, adding to the step's gradients."""
         loss.backward()
 
     @abstractmethod
@@ -56,13 +56,14 @@ class Engine(ABC):
 
     @abstractmethod
     def refresh(self) -> None:
-        """Renew any copies of the weights after the masters have changed."""
+        """Update any copies of the weights after the masters have changed."""
 
-    def tp_shard(self, name: str, local: Tensor, first_row: int = 0) -> Shard:
-        """`local` as the rows, from `first_row`, of this TP rank's part of a weight."""
+    def tp_shard(self, name: str, local: Tensor, start: int = 0) -> Shard:
+        """Wrap `local` in a `Shard`. It starts at `start` along dimension 0 of this TP rank's part
+        of the weight."""
         weight = self.model.weights[name]
         offset, _ = weight.part(self.mesh.tp.rank, self.mesh.tp.degree)
-        return Shard(local, weight.shape, (offset[0] + first_row, *offset[1:]))
+        return Shard(local, weight.shape, (offset[0] + start, *offset[1:]))
 
     def masters(self) -> dict[str, Shard]:
         """The trained weights, as the optimizer updates them."""
@@ -80,7 +81,7 @@ class Engine(ABC):
         return [Muon(settings, hidden), AdamW(settings, others)]
 
     def state(self, with_optimizer: bool = True) -> dict[str, Shard]:
-        """What a checkpoint holds, under its keys."""
+        """The tensors that a checkpoint holds, by their keys in it."""
         weights = self.masters()
         state = {f"model.{name}": weights[name] for name in self.trained}
         for optimizer in self.optimizers if with_optimizer else []:
@@ -90,11 +91,13 @@ class Engine(ABC):
         return state
 
     def all_reduce(self, sums: Tensor, squares: Tensor | None = None) -> Tensor:
-        """Add up `sums` over the data-parallel ranks, and `squares` over all ranks, at once.
+        """All-reduce `sums` over the data-parallel ranks, and the squared gradient norm `squares`
+        over all ranks, in one collective.
 
-        The ranks of a TP group all have the same `sums`, so each contributes its share.
+        The ranks of a TP group have the same `sums`, so each contributes an equal fraction of it.
         """
-        sums = sums / self.mesh.tp.degree  # Every rank runs the same graph, as Trainium needs.
+        # Sending it from one TP rank would give that rank a graph of its own on Trainium.
+        sums = sums / self.mesh.tp.degree
         return self.mesh.sum(sums if squares is None else torch.cat([sums, squares[None]]))
 
     @torch.no_grad()
@@ -105,7 +108,7 @@ class Engine(ABC):
         over all ranks, followed by the gradient's norm before clipping.
         """
         grads = self.gradients()
-        totals = self.all_reduce(sums, self._sum_copies(grads) / self.gradient_copies)
+        totals = self.all_reduce(sums, self._reduce_over_tp(grads) / self.gradient_copies)
         loss, count = totals[0], totals[1]
         norm = totals[-1].sqrt() / count.clamp(min=1)
         skip = ~(norm + loss).isfinite() | (count == 0)
@@ -123,8 +126,8 @@ class Engine(ABC):
             optimizer.step(weights, grads, lr, divisor, skip, self.updates)
         self.refresh()
 
-    def _sum_copies(self, grads: dict[str, Tensor]) -> Tensor:
-        """Sum the gradients of weights that several TP ranks hold, each having seen only a part.
+    def _reduce_over_tp(self, grads: dict[str, Tensor]) -> Tensor:
+        """All-reduce the gradients of weights that several TP ranks hold, such as the norms.
 
         Returns this rank's share of the gradient's squared norm.
         """
@@ -154,5 +157,5 @@ def refuse_unused(names: list[str]) -> None:
 def _squared_norm(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
         return torch.stack(torch._foreach_norm(tensors)).square().sum()
-    # Row by row: over a whole embedding table, a CPU's running float32 sum is 0.1% off.
+    # Take each vector's norm first. A CPU's float32 sum over a whole embedding table is 0.1% off.
     return torch.cat([t.norm(dim=-1).flatten() for t in tensors]).square().sum()

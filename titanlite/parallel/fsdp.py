@@ -32,7 +32,7 @@ class FullySharded(Engine):
         self.reshard = reshard
         self.units: list[Any] = [*model.model.layers, model]
         for unit in self.units:
-            # The backward pass starts with the last block and the root: keep those gathered.
+            # The backward pass starts with the root and the last block, so keep them gathered.
             keep = self.reshard == "never" or (
                 self.reshard == "default" and unit in self.units[-2:]
             )
@@ -48,7 +48,7 @@ class FullySharded(Engine):
         """Allocate the all-gather buffers where the rest of the step can reuse their memory.
 
         By default FSDP2 allocates them on a stream of its own, whose cached memory no other stream
-        can use: gigabytes, for the embedding and the head. NCCL still runs behind the computation,
+        can use: gigabytes, for the embedding and the head. NCCL still overlaps with computation,
         but each unit must then prefetch the next one explicitly.
         """
         *blocks, root = self.units
@@ -61,9 +61,9 @@ class FullySharded(Engine):
         # Look the shards up each time, as FSDP2 may move a padded one when the model first runs.
         shards = {}
         for name, weight in self.sharded.items():
-            rows = weight.shape[0]
-            first = -(-rows // self.mesh.shards) * (self.mesh.data_rank % self.mesh.shards)
-            shards[name] = self.tp_shard(name, weight.to_local().detach(), min(first, rows))
+            length = weight.shape[0]
+            start = -(-length // self.mesh.shards) * (self.mesh.data_rank % self.mesh.shards)
+            shards[name] = self.tp_shard(name, weight.to_local().detach(), min(start, length))
         return shards
 
     def backward(self, loss: Tensor, last: bool) -> None:

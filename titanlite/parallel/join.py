@@ -21,7 +21,7 @@ from titanlite.launch.workers import LOST_A_PEER
 ROLL_CALL_SECONDS = 2.0  # Less than our launcher gives the other ranks after one has failed.
 MOST_RANKS_NAMED = 8
 
-# As gloo, the stores and NCCL word it.
+# How gloo, the stores and NCCL report a timeout.
 _TIMED_OUT = re.compile(
     r"Timed out waiting|[Ww]ait timeout|timed out after|Application timeout|operation timeout"
 )
@@ -97,7 +97,7 @@ def _open_store(rank: Rank, timeout: timedelta) -> dist.Store:
 
 
 def _roll_call(store: dist.Store, rank: Rank) -> list[int]:
-    """The ranks that never joined, or else those whose wait has not failed as this one's has.
+    """Find the ranks to blame: those that never joined, or else those that do not get here.
 
     When one rank gives up, gloo closes its connections, so every rank that was waiting gets here
     at about the same time. The rank that they were waiting for does not.

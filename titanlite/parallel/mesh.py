@@ -12,7 +12,7 @@ from titanlite.models.tensor_parallel import TensorParallel
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are ordered replicate, shard, TP, so that TP's traffic stays between neighbours."""
+    """The axes are replicate, shard and TP. TP is innermost, so a TP group stays in one node."""
 
     tp: TensorParallel
     replicas: int = 1
@@ -25,7 +25,7 @@ class Mesh:
         return self.replicas * self.shards
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over every rank of the job."""
+        """All-reduce `x`, in place, over every rank of the job."""
         if self.devices is not None:
             dist.all_reduce(x)
         return x

@@ -1,4 +1,4 @@
-"""Whole weights on every data-parallel rank: one device, or plain replication."""
+"""The engine for one device or for replication: every data-parallel rank has whole weights."""
 
 import weakref
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from titanlite.parallel.mesh import Mesh
 
 BUCKET_VALUES = 2**26
 ALIGNMENT = 32  # Fused optimizers take a slower path for a gradient that is not aligned.
-LARGE_WEIGHT = 2**22  # From this mean size, a kernel for each weight keeps a GPU busy.
+LARGE_WEIGHT = 2**22  # If weights average this size, one kernel for each keeps a GPU busy.
 
 
 class Bucket:
@@ -41,13 +41,13 @@ class Bucket:
         for (name, weight), node in zip(weights.items(), self.nodes, strict=True):
             # The reference is weak, as Python cannot collect a cycle that passes through a hook.
             node.register_hook(partial(Bucket._on_gradient, weakref.proxy(self), name))
-            # Through DLPack the sum is no longer a view. The compiler would treat a write to a
-            # view as one to the whole bucket.
+            # The compiler treats a write to a view as a write to the whole bucket. A tensor from
+            # DLPack shares the same memory without being a view.
             if weight.numel() and device.type in ("cpu", "cuda"):
                 weight.gradient_sum = torch.from_dlpack(self.sums[name])  # type: ignore[attr-defined]
 
     def expect(self, group: Any) -> None:
-        """Prepare for a backward pass. With a group, the full bucket is all-reduced over it."""
+        """Prepare for a backward pass. If `group` is given, all-reduce over it when complete."""
         self.awaited, self.group = set(self.weights), group
 
     def _on_gradient(self, arrived: str, *_: Any) -> None:
@@ -56,13 +56,13 @@ class Bucket:
             return
         grads = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
         if grads:
-            # On a GPU, adding a list is a few launches only if both sides have one type.
+            # Convert them first. `_foreach_add_` is fused on a GPU only if the dtypes are equal.
             flat = torch.cat([grad.flatten() for grad in grads.values()]).float()
             parts = flat.split([grad.numel() for grad in grads.values()])
             torch._foreach_add_([self.sums[name].view(-1) for name in grads], parts)
         for name in grads:
             self.weights[name].grad = None
-        if self.group is not None:  # It runs behind the rest of the backward pass.
+        if self.group is not None:  # This overlaps with the rest of the backward pass.
             self.reduction = dist.all_reduce(self.flat, group=self.group, async_op=True)
 
 
@@ -76,7 +76,7 @@ class Replicas(Engine):
         settings: EngineSettings,
         compiler: Callable[[Any], Any] | None = None,
     ) -> None:
-        """With a `compiler`, large weights are updated, cast and cleared in one pass."""
+        """With a `compiler`, one kernel updates and casts a weight and zeroes its gradient."""
         super().__init__(model, mesh, settings)
         model.to(self.dtype).allocate(self.device)
         self.gradient_copies = mesh.replicas
@@ -96,7 +96,7 @@ class Replicas(Engine):
 
     @cached_property
     def buckets(self) -> list[Bucket]:
-        """In the order of the backward pass. A command that only evaluates never makes them."""
+        """They are in the order of the backward pass, and are allocated only when training."""
         groups: list[dict[str, nn.Parameter]] = [{}]
         for name in reversed(self.trained):
             if sum(weight.numel() for weight in groups[-1].values()) >= BUCKET_VALUES:

@@ -11,7 +11,7 @@ from titanlite.kernels.attention import EqualLengths
 
 
 def attend(q, k, v):
-    """From `[rows, heads, head size, tokens]` to `[rows, heads, tokens, head size]`."""
+    """From `[batch, heads, head size, tokens]` to `[batch, heads, tokens, head size]`."""
     assert q.shape == k.shape == v.shape
     return F.scaled_dot_product_attention(q.mT, k.mT, v.mT, is_causal=True)
 
@@ -25,10 +25,10 @@ def backward(q, k, v, _out, grad, _lse, _seed, **_settings):
 
 
 if __name__ == "__main__":
-    rows, seq_len, heads = 2, 2048, 4
-    kernels = {(rows, heads): forward}, {(rows, heads): backward}, None
+    batch, seq_len, heads = 2, 2048, 4
+    kernels = {(batch, heads): forward}, {(batch, heads): backward}, None
     library.nxd.kernels.flash_attn.get_flash_attn_kernels = lambda _sharded: kernels
-    inputs = [torch.randn(rows * seq_len, n, 8, requires_grad=True) for n in (heads, 2, 2)]
+    inputs = [torch.randn(batch * seq_len, n, 8, requires_grad=True) for n in (heads, 2, 2)]
     ours, theirs = library.Flash(seq_len, 1)(*inputs), EqualLengths(seq_len)(*inputs)
     torch.testing.assert_close(ours, theirs)
     grad = torch.randn_like(ours)

@@ -84,9 +84,9 @@ def test_on_xla_the_tool_runs_the_same_command_with_the_cache_of_training(tool, 
     assert cache.startswith(os.environ["TITANLITE_CACHE"])
 
     os.environ.update(NEURON_EXTRACT_GRAPHS_ONLY="1", NGPU="1")  # As the tool calls it.
-    rehearsed = []
-    assert precompile(job, ["precompile", "job.toml"], lambda: rehearsed.append(True) or 0) == 0
-    assert rehearsed
+    ran = []
+    assert precompile(job, ["precompile", "job.toml"], lambda: ran.append(True) or 0) == 0
+    assert ran
 
 
 def test_a_graph_that_the_tool_could_not_compile_fails_the_command(tool, tmp_path):
@@ -97,7 +97,7 @@ def test_a_graph_that_the_tool_could_not_compile_fails_the_command(tool, tmp_pat
         precompile(job, ["precompile", "job.toml"], pytest.fail)
 
 
-def test_the_native_stack_rehearses_in_compile_only_mode(instance, tmp_path):
+def test_the_native_stack_takes_trial_steps_in_compile_only_mode(instance, tmp_path):
     instance("trn2.3xlarge", 1, ["neuron"])
     os.environ["NGPU"], seen = "1", {}
     precompile(tiny_job(tmp_path, job={"device": "auto"}), [], lambda: seen.update(os.environ))

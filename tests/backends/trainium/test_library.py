@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
     reason="neuronx-distributed is not installed",
 )
 
-# A LoRA rank of 3, and 51 rows of vocabulary, leave ZeRO-1's shards padded. Qwen3's vocabulary of
+# A LoRA rank of 3, and 51 tokens of vocabulary, leave ZeRO-1's shards padded. Qwen3's vocabulary of
 # 101 is cut unevenly, its embedding is tied, and under TP 4 two ranks hold each of its KV heads.
 JOBS = {
     "llama": {},

@@ -58,8 +58,8 @@ def take_steps(job):
     with on_device(job.updated(checkpoint={"enable": False})) as (setup, device):
         trainer = Trainer(setup.inputs, device)
         trainer.load(None)
-        rows = job.training.global_batch_size, trainer.mesh.data_rank, trainer.mesh.data_ranks
-        with closing(setup.corpus.batches(*rows, None)) as batches:
+        share = job.training.global_batch_size, trainer.mesh.data_rank, trainer.mesh.data_ranks
+        with closing(setup.corpus.batches(*share, None)) as batches:
             for step, lr in enumerate([1e-3, 0.0, 1.0, 2e-3, 1e-4, 1e-4], 1):
                 trainer.train_step(next(batches), step, lr)()
                 trainer.engine.state()

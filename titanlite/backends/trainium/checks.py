@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 FLASH_MULTIPLE = 2048
 TRN1_RANKS = (1, 2, 8, 32)  # The numbers of ranks on one instance that AWS supports for training.
-# Under these, graphs are compiled but not run. neuron_parallel_compile sets the first.
+# With these set, graphs are compiled but not run. neuron_parallel_compile sets the first.
 COMPILE_ONLY = {"xla": "NEURON_EXTRACT_GRAPHS_ONLY", "neuron": "TORCH_NEURONX_COMPILE_ONLY"}
 
 

@@ -17,9 +17,9 @@ SDKS = {
     "xla": "torch-neuronx 2.9 and neuronx-distributed, from Neuron SDK 2.28",
     "neuron": "the native torch-neuronx (TorchNeuron), from Neuron SDK 2.33 or later",
 }
-# Each family's stacks, the one to prefer first.
+# The stacks that run on each generation, with the preferred one first.
 STACKS = {"trn1": ("xla",), "trn2": ("neuron", "xla"), "trn3": ("neuron", "xla")}
-EIGHT_CORES = ("trn2", "trn3")  # On each chip. Trn1 has two.
+EIGHT_CORES = ("trn2", "trn3")  # These have eight cores on each chip. Trn1 has two.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Instance:
 
     @property
     def share_of_rank(self) -> float:
-        """A rank's memory and speed, as a share of the usual: half on unpaired cores."""
+        """A rank's memory and speed, relative to the default. It is half if cores are unpaired."""
         return cores_per_rank(self.name) / 2 if self.name.startswith(EIGHT_CORES) else 1.0
 
 

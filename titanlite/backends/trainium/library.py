@@ -50,7 +50,7 @@ class LibraryMesh(Mesh):
 
 
 def library_mesh(layout: Parallelism, cores_per_rank: int) -> Mesh:
-    """The library assigns ranks to groups. For some degrees, a TP group is not consecutive."""
+    """Let the library assign the groups. For some degrees, its TP ranks are not consecutive."""
     degree = layout.tensor_parallel_degree
     parallel_state.destroy_model_parallel()  # An earlier job in this process may have set it up.
     parallel_state.initialize_model_parallel(degree, lnc_size=cores_per_rank)

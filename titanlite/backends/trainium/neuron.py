@@ -65,7 +65,7 @@ class NeuronDevice(Device):
 
 
 class _Recomputed(Masked):
-    """Recomputes each band in the backward pass, because the fused attention takes no mask."""
+    """Recomputes each band in the backward pass, so that its scores are not kept."""
 
     def band(self, q: Tensor, k: Tensor, v: Tensor, first: Tensor) -> Tensor:
         return checkpoint(Masked.band, self, q, k, v, first, use_reentrant=False)

@@ -19,7 +19,7 @@ TOOL = "neuron_parallel_compile"
 
 
 def precompile(job: Job, argv: Sequence[str], run_trial_steps: Callable[[], int]) -> int:
-    """Call `run_trial_steps`, which is what `titanlite *argv` does, and return the exit status.
+    """Call `run_trial_steps` and return the exit status. `titanlite *argv` must do the same.
 
     On Trainium the steps' graphs are compiled but not run, so their numbers mean nothing.
     """

@@ -69,7 +69,7 @@ class XlaDevice(Device):
         self.on_chip = xr.device_type() == "NEURON"
         instance = find_trainium()
         self.cores = cores_per_rank(instance.name) if instance else 1
-        # One rank needs only torch-xla, whose ZeRO-1 the library's is built on.
+        # One rank does without neuronx-distributed, whose ZeRO-1 subclasses torch-xla's.
         self.uses_library = rank.world_size > 1
         self.flash = False
         self.reader = ThreadPoolExecutor(1)
@@ -141,7 +141,7 @@ class XlaDevice(Device):
             return super().peak_memory_gib()
         try:
             return xm.get_memory_info(self.torch)["peak_bytes_used"] / 2**30
-        except (KeyError, RuntimeError):  # It is optional for a PJRT plug-in.
+        except (KeyError, RuntimeError):  # A PJRT plug-in need not report memory.
             return None
 
 

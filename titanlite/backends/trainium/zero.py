@@ -1,4 +1,4 @@
-"""ZeRO-1 on XLA: whole weights in the compute type, with float32 masters sharded by rows."""
+"""ZeRO-1 on XLA: whole weights in the compute type, with sharded float32 masters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,20 +41,23 @@ class ZeroOne(Engine):
         weights = dict(model.named_parameters())
         self.zero = make_zero([weights[name] for name in self.trained])
         self.stored = {name: self.tp_shard(name, weight) for name, weight in weights.items()}
-        self.rows: dict[Tensor, int] = {w: len(w) for w in weights.values() if not w.requires_grad}
+        # Each stored tensor's length along dimension 0, without its padding.
+        self.lengths: dict[Tensor, int] = {
+            w: len(w) for w in weights.values() if not w.requires_grad
+        }
         masters = self.zero.base_optimizer.param_groups[0]["params"]
         for name, master in zip(self.trained, masters, strict=True):
-            rows = len(weights[name])
-            first = min(rows, len(master) * self.zero.local_rank)
+            length = len(weights[name])
+            first = min(length, len(master) * self.zero.local_rank)
             self.stored[name] = self.tp_shard(name, master, first)
-            self.rows[master] = min(len(master), rows - first)
-            # Made now, or the first micro-batch would have a graph of its own.
+            self.lengths[master] = min(len(master), length - first)
+            # Allocate this now, or the first micro-batch would compile a graph of its own.
             master.main_grad = torch.zeros(weights[name].shape, device=device)
         for name, moments in self.optimizers[0].state.items():
-            self.rows |= dict.fromkeys(moments.values(), self.rows[self.stored[name].local])
+            self.lengths |= dict.fromkeys(moments.values(), self.lengths[self.stored[name].local])
         # Host copies of the tensors. Loading fills them, and `refresh` sends them to the device.
         self.on_host = {
-            tensor: torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in self.rows
+            tensor: torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in self.lengths
         }
 
     def masters(self) -> dict[str, Shard]:
@@ -69,7 +72,7 @@ class ZeroOne(Engine):
     def _on_host(self, shard: Shard) -> Shard:
         if shard.local not in self.on_host:
             self.on_host[shard.local] = shard.local.detach().cpu()
-        return shard.holding(self.on_host[shard.local][: self.rows[shard.local]])
+        return shard.holding(self.on_host[shard.local][: self.lengths[shard.local]])
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.on_host.clear()

@@ -10,7 +10,7 @@ from torch import Tensor
 from titanlite.models.shard import Shard
 
 
-class Owners:
+class WholeTensors:
     """Gives each tensor an owner: the rank that gathers it and applies the function.
 
     The tensors are handled in rounds, in which each rank owns one. With 4 ranks and 10 tensors
@@ -22,7 +22,7 @@ class Owners:
         distributed = dist.is_initialized()
         self.rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self.shapes = {name: shard.shape for name, shard in shards.items()}
-        self.boxes = _everyones_boxes(shards, ranks)
+        self.boxes = _gather_boxes(shards, ranks)
         by_size = sorted(shards, key=lambda name: math.prod(self.shapes[name]))
         self.rounds = [by_size[at : at + ranks] for at in range(0, len(by_size), ranks)]
         # If several ranks hold the same shard, only one sends it: the owner, if it is among them.
@@ -55,8 +55,8 @@ class Owners:
         return parts
 
 
-def _everyones_boxes(shards: dict[str, Shard], ranks: int) -> list[dict[str, tuple[slice, ...]]]:
-    """For each rank, the box that it holds of each tensor."""
+def _gather_boxes(shards: dict[str, Shard], ranks: int) -> list[dict[str, tuple[slice, ...]]]:
+    """For each rank, the slices that select its shard of each tensor."""
     mine = {name: shard.box for name, shard in shards.items()}
     if ranks == 1 or not shards:
         return [mine] * ranks
