@@ -21,7 +21,7 @@ from step_time import seconds_by_part
 from titanlite.config.schema import Training
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
-from tests.null_gpu.launch import TRAIN_STEP, run
+from tests.null_gpu.launch import run
 
 PARTS = ("matmuls", "adapters", "pointwise", "attention", "launches")
 LABELS = partial(workloads.laptop, work="labels", examples=1000)
@@ -56,7 +56,7 @@ def estimate(name: str, folder: Path, args: argparse.Namespace) -> None:
     settings = next(run.settings for run in workload.runs if label in run.label) | changes
     settings |= {"training.steps": 4, "checkpoint.enable": False}
     program = ["-m", "titanlite", "train", job_file(settings, folder / "job.toml"), *args.overrides]
-    report = run(program, kernels=True, checkout=args.checkout, step=args.step, cwd=folder)
+    report = run(program, kernels=True, checkout=args.checkout, cwd=folder)
     if report.status:
         print(f"| {name} | {report.output.strip().splitlines()[-1]} |")
         print(report.output, file=sys.stderr)
@@ -91,7 +91,6 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="list every kernel, slowest first")
     parser.add_argument("--dolly", type=path_or_name, default=DOLLY, help="its rows, for labels")
     parser.add_argument("--checkout", help="estimate another checkout of titanlite")
-    parser.add_argument("--step", default=TRAIN_STEP, help="that checkout's step function")
     parser.add_argument("--overrides", nargs=argparse.REMAINDER, default=[], help="for each job")
     args = parser.parse_args()
     header = ["run", "estimated tokens/s", *(f"{part}, ms" for part in PARTS)]

@@ -8,7 +8,7 @@ import json
 import sys
 
 from tests.null_gpu.cards import CARDS
-from tests.null_gpu.launch import TRAIN_STEP, run
+from tests.null_gpu.launch import run
 
 parser = argparse.ArgumentParser("python -m tests.null_gpu", description=__doc__)
 parser.add_argument("--card", choices=CARDS, default="H100")
@@ -17,7 +17,7 @@ parser.add_argument("--per-node", type=int, default=8, help="the most ranks on o
 parser.add_argument("--cards", type=int, default=1, help="for a program that starts its own ranks")
 parser.add_argument("--memory-mib", type=int, help="in place of the card's own memory")
 parser.add_argument("--taken-mib", type=int, default=0, help="memory that looks free, but is not")
-parser.add_argument("--step", default=TRAIN_STEP, help="the function that takes a step")
+parser.add_argument("--step", metavar="MODULE:NAME", help="the function that takes a step")
 parser.add_argument("program", nargs="+", help="what would follow `python`")
 
 report = run(**vars(parser.parse_args()), capture=False)

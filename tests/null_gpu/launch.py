@@ -12,7 +12,6 @@ from tests.null_gpu.build import driver_folder
 from tests.null_gpu.cards import CARDS
 
 HERE = Path(__file__).resolve().parent
-TRAIN_STEP = "titanlite.run.trainer:Trainer.train_step"
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def run(
     cards=1,
     memory_mib=None,
     taken_mib=0,
-    step=TRAIN_STEP,
+    step=None,
     kernels=False,
     capture=True,
     checkout=None,
@@ -45,12 +44,16 @@ def run(
     """Run `program`, which is what would follow `python`: `["-m", "titanlite", "train", ...]`.
 
     With several `ranks`, the program runs alone as rank 0 of that many. With several `cards`, it
-    sees that many and may start ranks of its own. `step` names the function that takes a step.
-    With `kernels`, each step also lists every kernel's FLOPs and bytes.
-    `checkout` is where titanlite is imported from, if not from this one. `taken_mib` is memory that
-    the card reports as free but cannot give, as if another program had just taken it.
+    sees that many and may start ranks of its own. `taken_mib` is memory that the card reports as
+    free but cannot give, as if another program had just taken it.
+
+    `step` names the function that takes a step, by default titanlite's. With `kernels`, each step
+    also lists every kernel's FLOPs and bytes. titanlite is imported from `checkout`.
     """
-    folder = driver_folder()
+    folder, checkout = driver_folder(), Path(checkout or HERE.parents[1])
+    if step is None:  # The trainer's package has had two names.
+        package = next(checkout.glob("titanlite/*/trainer.py")).parent.name
+        step = f"titanlite.{package}.trainer:Trainer.train_step"
     described = CARDS[card]._asdict() | {"count": max(cards, min(ranks, per_node))}
     described["memory_mib"] = memory_mib or described["memory_mib"]
     described["taken_mib"] = taken_mib
@@ -64,7 +67,7 @@ def run(
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         # Otherwise the allocator of torch 2.13 and later asks NVML, which has no stand-in.
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
-        "PYTHONPATH": f"{HERE / 'startup'}:{checkout or HERE.parents[1]}",
+        "PYTHONPATH": f"{HERE / 'startup'}:{checkout}",
     }
     if ranks > 1:
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "NULL_GPU_ALONE": 1}
