@@ -27,7 +27,7 @@ def fault(function, *arguments):
     ],
 )
 def test_the_optimizers_defaults_follow_the_kind_of_training(load, text, lr, weight_decay):
-    optimizer = load(text).optimizer
+    optimizer = load(text, "--objective.name", "next_token").optimizer
     assert (optimizer.lr, optimizer.weight_decay) == (lr, weight_decay)
 
 

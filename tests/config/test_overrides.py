@@ -118,4 +118,4 @@ def test_any_settings_give_a_job_or_a_message_that_names_a_key(values):
     except JobError as error:
         assert str(error).startswith(("job: ", "lora.adapter: "))
     else:
-        assert job.optimizer.lr >= 0
+        assert job.optimizer.weight_decay >= 0

@@ -82,7 +82,7 @@ def test_a_resume_on_other_ranks_goes_on_as_the_unbroken_run(open_kind):
 
 def test_a_resume_at_step_one_million_packs_one_window(tmp_path, monkeypatch):
     rows = documents(500)
-    corpus = corpus_for(write_rows(tmp_path / "a.jsonl", rows))
+    corpus = corpus_for(write_rows(tmp_path / "a.jsonl", rows), data={"share_prefixes": False})
     epoch = 10**6 // corpus.steps_for(1, 1)
     packed, pack = [], corpus.training[0].pack
     monkeypatch.setattr(
@@ -235,7 +235,8 @@ def test_other_tokens_from_the_same_files_are_accepted_only_from_an_earlier_rele
     ],
 )
 def test_batches_give_the_length_of_their_spans_if_all_are_alike(tmp_path, lengths, data, span):
-    path = write_rows(tmp_path / "a.jsonl", [{"input_ids": [1] * n} for n in lengths * 4])
+    rows = [{"input_ids": [token] * length} for token, length in enumerate(lengths * 4)]
+    path = write_rows(tmp_path / "a.jsonl", rows)
     corpus = corpus_for(path, data=data, validation={"dataset": path})
     assert take(corpus, 1, 2)[0].span == next(corpus.validation_batches(2, 0, 1)).span == span
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from titanlite.config.defaults import mix_parts
 from titanlite.config.files import flatten
 from titanlite.config.keys import KEYS
+from titanlite.config.objectives import formats, objective_faults, stated_name
 from titanlite.config.schema import DataFormat, Job
 
 Findings = Iterator[tuple[str, str]]
@@ -56,10 +57,11 @@ def faults(job: Job) -> Findings:
     for name in ("dataset", "dataset_path"):
         if job.data.mix and getattr(training, name):
             yield f"training.{name}", "data.mix takes its place. Move it into a [[data.mix]]."
-    for index, part in enumerate(mix_parts(job.data)):
-        yield from _format_faults(part, f"data.mix.{index}")
-    if not job.data.mix:
-        yield from _format_faults(job.data, "data")
+    with_mix = job.updated(data={"mix": mix_parts(job.data)})
+    for section, data in formats(with_mix).items():
+        yield from _format_faults(data, section)
+    if objective := stated_name(with_mix):
+        yield from objective_faults(with_mix, objective)
 
     if validation.enable and not validation.has_data:
         yield "validation.enable", "set validation.dataset, validation.split or validation.holdout."
@@ -71,6 +73,10 @@ def faults(job: Job) -> Findings:
                 yield f"validation.{name}", "it belongs to validation.dataset, which is not set."
         if job.checkpoint.keep_best and job.checkpoint.enable and not validation.has_data:
             yield "checkpoint.keep_best", "it needs validation. Set validation.holdout = 0.05, say."
+        if validation.patience and not validation.has_data:
+            yield "validation.patience", "it needs validation. Set validation.holdout = 0.05, say."
+        elif validation.patience and not job.checkpoint.enable:
+            yield "validation.patience", "it needs checkpoint.enable, to keep the best step."
 
     for kind in ("pipeline", "context"):
         if getattr(job.parallelism, f"{kind}_parallel_degree") != 1:
@@ -108,8 +114,15 @@ def _format_faults(data: DataFormat, section: str) -> Findings:
             f"{section}.text",
             "it makes each row a document, so leave out prompt, response and system.",
         )
-    elif data.prompt is not None and data.response is None:
-        yield f"{section}.response", f"{section}.prompt needs it: a template for the answer."
+    elif (data.chosen is None) != (data.rejected is None):
+        given, missing = ("chosen", "rejected") if data.rejected is None else ("rejected", "chosen")
+        yield f"{section}.{missing}", f"{section}.{given} needs it: the pair's other answer."
+    elif data.prompt is not None and data.response is None and data.chosen is None:
+        yield (
+            f"{section}.response",
+            f"{section}.prompt needs it: a template for the answer. For pairs, "
+            f"set {section}.chosen and {section}.rejected.",
+        )
     elif data.response is not None and data.prompt is None:
         yield (
             f"{section}.prompt",
@@ -154,3 +167,5 @@ def notices(job: Job) -> Findings:
             yield name, f"no effect without {section}.mode."
     if job.validation.enable is False and job.checkpoint.keep_best:
         yield "checkpoint.keep_best", "no effect while validation is off."
+    if job.validation.enable is False and job.validation.patience:
+        yield "validation.patience", "no effect while validation is off."

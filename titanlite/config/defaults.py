@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from titanlite.config.objectives import stated_name, with_objective_defaults
 from titanlite.config.schema import PROJECTIONS, Data, DataFormat, Job, Lora, MixPart
 from titanlite.errors import JobError
 from titanlite.files import read_json
@@ -29,20 +30,19 @@ def with_defaults(job: Job, stem: str) -> Job:
     if job.lora.adapter:
         job = _with_adapter(job, Path(job.lora.adapter))
     job = with_lora_defaults(job)
-    if job.lora.rank:
-        lr, weight_decay = 2e-4, 0.0
-    elif job.model.pretrained or job.checkpoint.initial_load_path:
-        lr, weight_decay = 2e-5, 0.0
-    else:
-        lr, weight_decay = 3e-4, 0.1
-    return job.filled(
-        optimizer={"lr": lr, "weight_decay": weight_decay},
+    fine_tunes = job.lora.rank or job.model.pretrained or job.checkpoint.initial_load_path
+    job = job.filled(
+        optimizer={"weight_decay": 0.0 if fine_tunes else 0.1},
         training={"epochs": None if job.training.steps else 1.0},
         validation={"enable": job.validation.has_data},
     ).updated(
         job={"dump_folder": job.job.dump_folder or f"outputs/{stem}"},
         data={"mix": mix_parts(job.data)},
     )
+    if job.validation.patience and job.validation.enable:
+        job = job.updated(checkpoint={"keep_best": True})
+    name = stated_name(job)
+    return with_objective_defaults(job, name) if name else job
 
 
 def with_lora_defaults(job: Job) -> Job:
@@ -58,9 +58,11 @@ def mix_parts(data: Data) -> list[MixPart]:
     for part in data.mix:
         own = set(part.model_fields_set)
         if part.text is not None:
-            own |= {"prompt", "response", "system"}
+            own |= {"prompt", "response", "system", "chosen", "rejected"}
         if part.response is not None:
-            own.add("text")
+            own |= {"text", "chosen", "rejected"}
+        if part.chosen is not None:
+            own |= {"text", "response"}
         shared = {name: getattr(data, name) for name in DataFormat.model_fields if name not in own}
         parts.append(part.model_copy(update=shared))
     return parts
@@ -94,6 +96,8 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         )
     except (JobError, ValueError, KeyError, TypeError, re.error) as error:
         raise JobError(f"lora.adapter: {path} is not a PEFT LoRA config ({error}).") from None
+    if set(peft.get("modules_to_save") or ()) <= {"score", "classifier"}:  # A classifier's head.
+        peft["modules_to_save"] = None
     variants = [name for name in PEFT_VARIANTS if peft.get(name)]
     if (method := peft.get("init_lora_weights", True)) not in PLAIN_INITIALIZATIONS:
         variants.append(f"init_lora_weights = {method!r}")
@@ -106,7 +110,10 @@ def trained_tokens(peft: dict[str, Any]) -> dict[str, list[int]]:
     """For the embedding and the head, the tokens whose vectors a PEFT config trains."""
     ids = peft.get("trainable_token_indices") or {}
     tables = ids if isinstance(ids, dict) else {"embed_tokens": ids}
-    return {"model.embed_tokens" if "embed" in name else name: v for name, v in tables.items()}
+    return {
+        "model.embed_tokens" if "embed" in name or name.endswith("wte") else name: v
+        for name, v in tables.items()
+    }
 
 
 def _matching(pattern: str) -> list[str]:

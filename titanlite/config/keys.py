@@ -17,6 +17,8 @@ WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "
 # Other trainers' names for our keys, where the spelling is too different to find a match.
 ALIASES = {
     "batch_size": "training.global_batch_size",
+    "early_stopping_patience": "validation.patience",
+    "gamma": "objective.simpo_gamma",
     "gradient_accumulation_steps": "training.global_batch_size",
     "gradient_checkpointing": "activation_checkpoint.mode",
     "learning_rate": "optimizer.lr",

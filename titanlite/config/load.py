@@ -34,8 +34,9 @@ DISPLACES = {
     "model.flavor": ["model.pretrained", "model.revision"],
     "training.dataset": ["training.dataset_path", "data.revision", MIX],
     "data.mix.0.dataset": ["training.dataset", "training.dataset_path"],
-    "data.text": ["data.prompt", "data.response", "data.system"],
-    "data.response": ["data.text"],
+    "data.text": ["data.prompt", "data.response", "data.system", "data.chosen", "data.rejected"],
+    "data.response": ["data.text", "data.chosen", "data.rejected"],
+    "data.chosen": ["data.text", "data.response"],
     "validation.dataset": ["validation.dataset_path", "validation.revision", "validation.holdout"],
     "validation.split": ["validation.holdout"],
     "validation.holdout": [*VALIDATION_SET, "validation.split"],
@@ -45,7 +46,12 @@ DISPLACES = {
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Load a job file. Defaults that depend on the data or the hardware are filled in later."""
     path = Path(path).expanduser()
-    return _build([*read_layers(path), read_overrides(overrides)], str(path), path.stem)
+    job = _build([*read_layers(path), read_overrides(overrides)], str(path), path.stem)
+    module, is_users_own, _ = (job.objective.name or "").partition(":")
+    beside = path.parent / module.partition(".")[0]
+    if is_users_own and (os.path.isdir(beside) or os.path.isfile(f"{beside}.py")):  # noqa: PTH112, PTH113
+        return job.filled(objective={"folder": str(path.parent.resolve())})
+    return job
 
 
 def job_from(document: dict[str, Any]) -> Job:
@@ -175,6 +181,10 @@ def _normalized(name: str, value: Any, key: Key) -> Any:
         return int(value)
     if key.kind in (str, Any) and type(value) is datetime.date:
         return value.isoformat()
+    if name == "objective.loss_type" and isinstance(value, str):
+        return [value]
+    if name == "objective.labels" and isinstance(value, list):
+        return [shown(label) if isinstance(label, int) else label for label in value]
     if name.endswith("selective_ac_option") and type(value) is int:
         return str(value)
     if checks.is_path(name) and isinstance(value, str):

@@ -6,6 +6,7 @@ A key that is still optional here means "none" when it is left out, as `validati
 from typing import Any, Literal
 
 from titanlite.config import schema
+from titanlite.config.objectives import with_objective_defaults
 
 
 class Training(schema.Training):
@@ -13,6 +14,10 @@ class Training(schema.Training):
     global_batch_size: int
     local_batch_size: int
     mixed_precision_param: Literal["bfloat16", "float32"]
+
+
+class Objective(schema.Objective):
+    name: str
 
 
 class Optimizer(schema.Optimizer):
@@ -49,6 +54,7 @@ class Compile(schema.Compile):
 
 class ResolvedJob(schema.Job):
     training: Training
+    objective: Objective
     optimizer: Optimizer
     lr_scheduler: Schedule
     validation: Validation
@@ -59,5 +65,8 @@ class ResolvedJob(schema.Job):
 
 def resolve(job: schema.Job, keys: dict[str, Any]) -> ResolvedJob:
     """The job with `keys`, by dotted name, which must fill all that it has left open."""
-    sections = {name: dict(section) for name, section in job.with_keys(keys)}
+    job = job.with_keys(keys)
+    if job.objective.name is None:  # No rows were read, as for a benchmark on random tokens.
+        job = with_objective_defaults(job, "next_token")
+    sections = {name: dict(section) for name, section in job}
     return ResolvedJob.model_validate(sections)

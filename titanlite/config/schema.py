@@ -100,11 +100,19 @@ class DataFormat(Section):
     """How one set is read and turned into examples."""
 
     text: str | None = None
-    """A Jinja template that makes a document from a row's columns. Every token is trained."""
+    """A Jinja template that makes a document from a row's columns. Every token is trained. For a
+    classifier, it makes the text to classify."""
     prompt: str | None = None
     """A Jinja template for the user's message."""
     response: str | None = None
     """A Jinja template for the answer, which is what is trained."""
+    chosen: str | None = None
+    """A Jinja template for the preferred answer of a pair."""
+    rejected: str | None = None
+    """A Jinja template for the other answer of a pair."""
+    label: str | None = None
+    """A Jinja template for the row's class, or for KTO's `true` or `false`. Default: the column
+    `label`."""
     system: str | None = None
     """A Jinja template for the system message."""
     chat: bool | None = None
@@ -118,7 +126,7 @@ class DataFormat(Section):
     train_on: Literal["answers", "all"] = "answers"
     """Which tokens of a conversation are trained."""
     truncate: bool = False
-    """Allow cutting conversations that are longer than `seq_len`."""
+    """Allow cutting conversations, pairs and labelled texts that are longer than `seq_len`."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252` or `utf-16`. Default: UTF-8."""
     subset: str | None = None
@@ -201,10 +209,45 @@ class Lora(Section):
 
 
 class Objective(Section):
-    """What training minimizes."""
+    """What training minimizes. A setting that the objective does not use is an error."""
 
-    name: str = "next_token"
-    """`next_token` is the cross-entropy of the trained tokens. `module:Class` names your own."""
+    name: str | None = None
+    """`next_token`, `dpo`, `simpo`, `orpo`, `kto`, `classify`, `reward`, or `module:Class` for your
+    own. Default: `dpo` for rows with `chosen` and `rejected`, `classify` with `data.text` and
+    `data.label`, and otherwise `next_token`."""
+    beta: PositiveFloat | None = None
+    """For `dpo` and `kto`, a higher value keeps the model nearer to its reference. For `simpo` it
+    scales the rewards, and for `orpo` it weighs the odds ratio. Default: 0.1."""
+    loss_type: list[Literal["sigmoid", "ipo", "hinge", "sft"]] | None = None
+    """For `dpo`: one loss, or several to add up. Default: `sigmoid`."""
+    loss_weights: list[NonNegativeFloat] | None = None
+    """For `dpo`: the weight of each loss in `loss_type`. Default: 1 for each."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """For `dpo`: the share of pairs that are assumed to be the wrong way round. Default: 0."""
+    simpo_gamma: NonNegativeFloat | None = None
+    """For `simpo`: the margin by which the chosen answer should win. Default: 0.5."""
+    desirable_weight: NonNegativeFloat | None = None
+    """For `kto`: the weight of the rows whose label is true. Default: 1."""
+    undesirable_weight: NonNegativeFloat | None = None
+    """For `kto`: the weight of the rows whose label is false. Default: 1."""
+    center_rewards_coefficient: NonNegativeFloat | None = None
+    """For `reward`: the weight of a penalty that keeps the scores centred on 0. Default: 0."""
+    labels: list[str] | None = None
+    """For `classify`: the classes, in the order of the model's outputs. Default: those of the
+    training rows, sorted."""
+    settings: dict[str, Any] = {}
+    """For `module:Class`: keyword arguments for your class."""
+    folder: str | None = None
+    """For `module:Class`: a folder to import the module from. Default: the job file's, if the
+    module is there."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments that the objective's class is made with."""
+        return (
+            self.model_dump(exclude={"name", "settings", "folder"}, exclude_none=True)
+            | self.settings
+        )
 
 
 class Optimizer(Section):
@@ -213,7 +256,8 @@ class Optimizer(Section):
     name: Literal["AdamW", "Muon"] = "AdamW"
     """With `Muon`, it updates the blocks' matrices and AdamW updates the rest. Both use `lr`."""
     lr: NonNegativeFloat | None = None
-    """The peak learning rate. Default: 3e-4 from scratch, 2e-5 to fine-tune, 2e-4 for LoRA."""
+    """The peak learning rate. Default: 3e-4 from scratch, 2e-5 to fine-tune, 2e-4 for LoRA. The
+    other objectives have [defaults of their own](objectives.md)."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled weight decay, on every trained weight. Default: 0.1 from scratch, else 0."""
     beta1: ShareBelowOne = 0.9
@@ -264,6 +308,8 @@ class Validation(Section):
     """Steps between validations, besides the first and last. Default: a tenth of the run."""
     steps: Steps | None = None
     """Score at most this many batches. Default, or -1: the whole set, and 50 of a stream."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a lower loss, and export the best step."""
 
     @property
     def has_data(self) -> bool:

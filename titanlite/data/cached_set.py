@@ -73,6 +73,7 @@ class CachedSet:
     ):
         """Examples whose hash is in the sorted array `excluded` are left out."""
         self.source, self.seq_len, self.seed = source, seq_len, seed
+        self.task = encoder.task
         tokens, facts = cached_tokens(source, encoder)
         self.tokens = tokens.without(excluded)
         self.duplicates = len(tokens.index) - len(self.tokens.index)
@@ -90,10 +91,10 @@ class CachedSet:
         may_be_too_long = longest > seq_len and not source.format.truncate
         if may_be_too_long and (count := len(self.tokens.too_long(seq_len))):
             raise JobError(
-                f"{count:,} of the {plural(len(self.tokens.index), 'example')} of {source.name} "
-                f"{'is' if count == 1 else 'are'} longer than training.seq_len = {seq_len}, and a "
-                f"conversation is never split over sequences. The longest is {where}. Set "
-                f"training.seq_len = {longest} to hold them all, or data.truncate = true."
+                f"{count:,} of the {plural(len(self.tokens.index), self.task.noun)} of "
+                f"{source.name} {'is' if count == 1 else 'are'} longer than training.seq_len = "
+                f"{seq_len}, and only documents are split over sequences. The longest is {where}. "
+                + self.task.advice_for(longest)
             )
         key = [self.tokens_entry, seq_len, seed, source.format.shuffle, WINDOW_PIECES]
         if len(excluded):
@@ -122,6 +123,8 @@ class CachedSet:
     @property
     def span(self) -> int | None:
         """The distance between the starts of pieces in a sequence, if it is always the same."""
+        if self.task.grouped:
+            return None
         if self.bounds[-1] == self.sequences:  # No sequence holds more than one piece.
             return self.seq_len
         length = int(self.tokens.index["length"][0])
@@ -209,9 +212,10 @@ class CachedSet:
             "with no trained token": counts.untrained,
             "more left out, because training has the same example": self.duplicates,
         }
+        trained = "" if self.task.scores_last_token else f" ({counts.trained:,} trained)"
         line = (
-            f"{self.source.name}: {plural(counts.examples, 'example')}, {counts.tokens:,} tokens "
-            f"({counts.trained:,} trained), in {plural(self.sequences, 'sequence')}, "
+            f"{self.source.name}: {plural(counts.examples, self.task.noun)}, "
+            f"{counts.tokens:,} tokens{trained}, in {plural(self.sequences, 'sequence')}, "
             f"{self.fill:.1%} full"
         ) + "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
         return line + self.tally.summary()

@@ -14,18 +14,22 @@ from titanlite.cache import VERSION, digest
 from titanlite.config.schema import Job
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
-from titanlite.data.examples.encoder import Encoder
+from titanlite.data.examples.task import TOKENS, Task
+from titanlite.data.groups import with_groups
 from titanlite.data.mix import Mix
 from titanlite.data.packing import PackedSequence, packed_sequences, spans_of
 from titanlite.data.prefetch import AHEAD, prefetched
 from titanlite.data.prefixes import computed_share
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
 from titanlite.data.streamed_set import Lane, Place, StreamedSet
+from titanlite.data.task import encoder_of, task_of, with_objective
 from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.data.tokens import NO_HASHES
+from titanlite.errors import JobError
 from titanlite.watch.console import progress
 
 STREAM_VALIDATION_BATCHES = 50
+MOST_LABELS_SHOWN = 12
 # Sharing must leave less than this to beat a GPU's faster attention for examples of one length.
 WORTH_SHARING = 0.9
 
@@ -51,6 +55,7 @@ class Corpus:
     """The added tokens in any training example. Of a stream, only the first window is seen."""
     added_label_ids: list[int]
     """Those of them that the model is trained to predict."""
+    task: Task = TOKENS
 
     @cached_property
     def mix(self) -> Mix:
@@ -201,13 +206,22 @@ class Corpus:
         return self.job.validation.steps or (STREAM_VALIDATION_BATCHES if streamed else None)
 
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        slots, most = own_slots(global_batch_size, rank, ranks), self.most_validation_batches
+        batches = self.one_pass(self.validation, global_batch_size, rank, ranks)
+        return itertools.islice(batches, self.most_validation_batches)
+
+    def training_pass(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
+        """A rank's share of batches that hold each example of the cached training sets once."""
+        cached = [part for part in self.training if isinstance(part, CachedSet)]
+        return self.one_pass(cached, global_batch_size, rank, ranks)
+
+    def one_pass(
+        self, sets: Sequence[DataSet], global_batch_size: int, rank: int, ranks: int
+    ) -> Iterator[Batch]:
+        slots, span = own_slots(global_batch_size, rank, ranks), self.common_span(sets)
         # The sets take turns, so that a limit on the batches leaves no set of a mix out.
-        sequences = round_robin(part.one_pass() for part in self.validation)
-        for _ in itertools.islice(itertools.count(), most):
-            if not (taken := list(itertools.islice(sequences, global_batch_size))):
-                return
-            yield self.batch(taken[slots.start : slots.stop], len(slots), {}, self.validation_span)
+        sequences = round_robin(part.one_pass() for part in sets)
+        while taken := list(itertools.islice(sequences, global_batch_size)):
+            yield self.batch(taken[slots.start : slots.stop], len(slots), {}, span)
 
     @cached_property
     def training_span(self) -> int | None:
@@ -246,7 +260,8 @@ class Corpus:
             positions[n, end:] -= end  # The padding is a span of its own.
             if self.job.data.isolate_documents:
                 positions[n, :end] = sequence.positions
-        return Batch(input_ids, labels, positions, examples, position, span)
+        batch = Batch(input_ids, labels, positions, examples, position, span)
+        return with_groups(batch, sequences, self.task) if self.task.grouped else batch
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
         """Keep in the cache what a run will read of its streams, so that it needs no network."""
@@ -269,10 +284,17 @@ class Corpus:
                 lines[f"Data {n}"] = f"{part.source.weight / weights:.1%} from {part.summary()}"
         for n, part in enumerate(self.validation, 1):
             lines["Validation" + f" {n}" * (len(self.validation) > 1)] = part.summary()
+        if labels := self.task.labels:
+            more = f" and {len(labels) - MOST_LABELS_SHOWN:,} more" * (
+                len(labels) > MOST_LABELS_SHOWN
+            )
+            lines["Classes"] = ", ".join(labels[:MOST_LABELS_SHOWN]) + more
         return lines
 
     def pinned(self, job: Job) -> Job:
-        """The job, with the revision of each Hub set replaced by the commit that was read."""
+        """The job with what its data decides: the objective, and each Hub set's commit."""
+        job = job.updated(objective=dict(self.job.objective))
+        job = job.filled(optimizer={"lr": self.job.optimizer.lr})
         commits = [part.source.commit or part.source.format.revision for part in self.training]
         if job.validation.dataset and self.validation and self.validation[0].source.commit:
             job = job.updated(validation={"revision": self.validation[0].source.commit})
@@ -295,16 +317,28 @@ def lane_name(part: int, lane: int) -> str:
     return f"set {part}, lane {lane}"
 
 
-def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpus:
-    """Open the job's data. Every rank calls this; one fills the cache while the others wait."""
+def open_corpus(
+    job: Job, tokenizer: Tokenizer | None, vocab_size: int, positions: int | None = None
+) -> Corpus:
+    """Open the job's data. Every rank calls this; one fills the cache while the others wait.
+
+    `positions` is the number of the model's learned positions, if it has such.
+    """
+    sources = training_sources(job)
+    job = with_objective(job, sources)
+    task = task_of(job, positions, sources)
+    if positions and job.training.seq_len > positions and not task.grouped:
+        raise JobError(
+            f"training.seq_len is {job.training.seq_len}, but the model has only {positions:,} "
+            f"positions. Set it to {positions} or less."
+        )
 
     def opened(source: Source, seed: int, excluded: np.ndarray = NO_HASHES) -> DataSet:
         kind = StreamedSet if source.streaming else CachedSet
-        encoder = Encoder(source.format, tokenizer, vocab_size)
+        encoder = encoder_of(task, source.format, tokenizer, vocab_size)
         return kind(source, encoder, job.training.seq_len, seed, excluded)
 
     # Validation has a fixed seed, so that runs with different seeds score the same sequences.
-    sources = training_sources(job)
     held_out = validation_sources(job, sources)
     if held_out and job.validation.holdout:
         # Different rows can give the same example, or one can be the start of another. A held-out
@@ -332,4 +366,5 @@ def open_corpus(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Corpu
         has_answers=any(answers),
         added_input_ids=[token for token in added if any(token in u.inputs for u in used)],
         added_label_ids=[token for token in added if any(token in u.labels for u in used)],
+        task=task,
     )

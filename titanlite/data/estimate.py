@@ -11,6 +11,7 @@ from titanlite.data.packing import packed_sequences, spans_of
 from titanlite.data.prefixes import computed_share
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import Source, is_streamed, training_sources
+from titanlite.data.task import encoder_for, with_objective
 from titanlite.data.tokenizers.tokenizer import Tokenizer
 from titanlite.data.tokens import Tokens, characters, chunks, flatten
 
@@ -29,8 +30,9 @@ def estimate_data(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Est
     if any(streamed or [is_streamed(job.training.dataset, job.data)]):
         return Estimate()  # This is known without opening the set, which may need the network.
     sources, sizes, shares = training_sources(job), [], []
+    job = with_objective(job, sources)
     for source in sources:
-        tokens, factor = _sample(source, Encoder(source.format, tokenizer, vocab_size))
+        tokens, factor = _sample(source, encoder_for(job, source.format, tokenizer, vocab_size))
         sequences = list(packed_sequences(tokens, job.training.seq_len, source.format))
         sizes.append(max(1, round(len(sequences) * factor)))
         shares.append(computed_share(spans_of(sequences)))

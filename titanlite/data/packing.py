@@ -1,6 +1,6 @@
 """Packing examples into sequences of `seq_len` tokens.
 
-What is packed is a *piece*: a whole example, or up to `seq_len` tokens of a longer document.
+What is packed is a *piece*: an example, a group, or up to `seq_len` tokens of a longer document.
 Pieces are packed one *window* at a time, so that time and memory do not grow with the data set.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from titanlite.config.schema import DataFormat
-from titanlite.data.batch import IGNORE
+from titanlite.data.batch import FIRST, IGNORE, SECOND
 from titanlite.data.tokens import Tokens
 
 DRAWS = 4  # How many random pieces are tried before the best fit is taken.
@@ -26,6 +26,9 @@ class PackedSequence(NamedTuple):
     labels: np.ndarray
     positions: np.ndarray
     examples: np.ndarray
+    groups: np.ndarray | None = None
+    roles: np.ndarray | None = None
+    values: np.ndarray | None = None
 
 
 class Pieces(NamedTuple):
@@ -133,4 +136,12 @@ def packed_sequence(tokens: Tokens, pieces: Pieces, chosen: list[int]) -> Packed
     # The last token of a piece has a label only if its document continues in another sequence.
     continues = entries["splittable"] & (offset + length < entries["length"])
     labels[ends[~continues] - 1] = IGNORE
-    return PackedSequence(input_ids, labels, positions, examples)
+    if not tokens.grouped:
+        return PackedSequence(input_ids, labels, positions, examples)
+    # So far, each group has been treated as one example.
+    groups, first_lengths = examples, entries["first_length"][examples]
+    roles = np.where(positions < first_lengths, FIRST, SECOND)
+    positions = np.where(roles == FIRST, positions, positions - first_lengths)
+    examples = np.cumsum(positions == 0) - 1
+    values = entries["value"][groups]
+    return PackedSequence(input_ids, labels, positions, examples, groups, roles, values)

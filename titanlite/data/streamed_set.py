@@ -70,7 +70,7 @@ class StreamedSet:
     def sample(self) -> Window:
         """The first window. Reading it shows a wrong template before any weights load."""
         window = Lane(self, 0, 1, store=True).window(Place())
-        window.tally.check(self.source.name)
+        window.tally.check(self.source.name, self.source.is_held_out)
         if not len(window.tokens.index):
             raise self.source.no_rows()
         return window
@@ -133,6 +133,7 @@ class Lane:
         self.source, self.encoder = lane_files(stream.source, lane, lanes), stream.encoder
         self.seq_len, self.seed, self.store = stream.seq_len, (stream.seed, lane), store
         self.excluded, self.unanswered = stream.excluded, 0
+        self.noun = self.encoder.task.noun if self.encoder.task.grouped else "conversation"
         self.window_tokens = max(WINDOW_TOKENS, WINDOW_SEQUENCES * self.seq_len)
         # The cache key has the files' stamps, because the fingerprint does not cover every byte.
         stamps = [file.stamp for file in self.source.files]
@@ -176,22 +177,24 @@ class Lane:
                 "cut" if self.source.format.truncate else "left out; data.truncate would cut them"
             )
             log.warning(
-                "%s: conversations longer than training.seq_len = %d are %s (%d so far).",
-                *(self.source.name, self.seq_len, fate, before + more),
+                "%s: %ss longer than training.seq_len = %d are %s (%d so far).",
+                *(self.source.name, self.noun, self.seq_len, fate, before + more),
             )
         return before + more
 
     def count_unanswered(self, tally: RowTally) -> None:
-        before, self.unanswered = self.unanswered, self.unanswered + tally.unanswered
+        more = tally.unanswered + tally.unusable + tally.cut_away
+        first = tally.first_unanswered or tally.first_unusable or tally.first_cut_away
+        before, self.unanswered = self.unanswered, self.unanswered + more
         if self.unanswered.bit_length() > before.bit_length():
             log.warning(
                 "%s: rows with no answer, such as %s, are left out (%d so far).",
-                *(self.source.name, tally.first_unanswered, self.unanswered),
+                *(self.source.name, first, self.unanswered),
             )
 
     def nothing_fits_error(self) -> JobError:
         return JobError(
-            f"Every conversation of {self.source.name} is longer than training.seq_len = "
+            f"Every {self.noun} of {self.source.name} is longer than training.seq_len = "
             f"{self.seq_len}. Raise it, or set data.truncate = true."
         )
 

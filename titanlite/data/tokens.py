@@ -38,6 +38,8 @@ ENTRY = np.dtype(
         ("hash", "<u8"),  # Of the ids up to the last trained one, to find leaks in a holdout.
     ]
 )
+# A group is stored and packed as one example. These further fields say how it divides.
+GROUP_ENTRY = np.dtype([*ENTRY.descr, ("first_length", "<i4"), ("value", "<f4")])
 # The index of a conversation, and the length and hash that it would have if it ended at an answer.
 ANSWER_END = np.dtype([("example", "<i8"), ("length", "<i4"), ("hash", "<u8")])
 
@@ -47,7 +49,11 @@ class Tokens:
     values: np.ndarray
     """int32: token ids, and unshifted labels."""
     index: np.ndarray
-    """An `ENTRY` for each example."""
+    """An `ENTRY` for each example, or a `GROUP_ENTRY` for each group."""
+
+    @property
+    def grouped(self) -> bool:
+        return self.index.dtype == GROUP_ENTRY
 
     def too_long(self, seq_len: int) -> np.ndarray:
         """The indices of the conversations that do not fit in a sequence."""
@@ -74,6 +80,8 @@ class Tokens:
 
     def answer_ends(self) -> Iterator[tuple[int, int, int]]:
         """Yield an `ANSWER_END` for each answer that untrained tokens follow."""
+        if self.grouped:  # A group is kept or left out as a whole.
+            return
         for example in np.flatnonzero(~self.index["splittable"]):
             ids, labels, length, *_ = self.index[example].item()
             trained = self.values[labels + 1 : labels + length] != IGNORE
@@ -125,13 +133,19 @@ def flatten(examples: Sequence[Example]) -> Tokens:
     labels[firsts] = ids[firsts]
     own_labels = not np.array_equal(ids, labels)
 
-    index = np.zeros(len(examples), ENTRY)
+    groups = [example.group for example in examples if example.group]
+    index = np.zeros(len(examples), GROUP_ENTRY if groups else ENTRY)
     index["ids"], index["labels"], index["length"] = starts, starts + own_labels * len(ids), lengths
     index["trained"][lengths > 0] = np.add.reduceat(labels != IGNORE, firsts, dtype="<i4") - 1
     index["splittable"] = [example.splittable for example in examples]
     ends, has_trained = starts + lengths, index["trained"] > 0
     labelled = np.flatnonzero(labels != IGNORE)
     ends[has_trained] = labelled[np.searchsorted(labelled, ends[has_trained]) - 1] + 1
+    if groups:
+        index["first_length"], index["value"], own_lengths = zip(*groups, strict=True)
+        ends = starts + own_lengths
+        # A score head is trained once on each example, and on no token's label.
+        index["trained"][~has_trained] = (1 + (index["first_length"] < lengths))[~has_trained]
     hashes = (
         id_hasher(ids[start:end].data).digest()
         for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
@@ -211,6 +225,7 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder, report: Path) -
     # Ids, labels and lengths are hashed apart, so that the fingerprint does not depend on where
     # the chunks end.
     hashers = [hashlib.sha256() for _ in range(3)]
+    groups_hasher = hashlib.sha256()
     used, tally = UsedIds(), RowTally()
     longest, written, shown = (0, ""), 0, 0
     with (
@@ -228,6 +243,10 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder, report: Path) -
                 strict=True,
             ):
                 hasher.update(array.data)
+            if tokens.grouped:
+                groups_hasher.update(
+                    np.c_[tokens.index["first_length"], tokens.index["value"]].data
+                )
             used.add(tokens)
             tally.add(tally_here)
             longest = max(longest, longest_here)
@@ -242,7 +261,8 @@ def write_tokens(folder: Path, source: Source, encoder: Encoder, report: Path) -
             advance(int(read // 10**6) - shown)
             shown = int(read // 10**6)
             report.write_text(f"{read / source.size:.0%} done")
-    tally.check(source.name)
+    tally.check(source.name, source.is_held_out)
+    hashers += [groups_hasher] * encoder.task.grouped
     if not written:
         raise source.no_rows()
     facts = {
@@ -259,7 +279,8 @@ def cached_tokens(source: Source, encoder: Encoder) -> tuple[Tokens, dict[str, A
     folder = entry("tokens", [source.content, encoder.fingerprint])
     report = progress_file(folder)
     built(folder, lambda new: write_tokens(new, source.downloading(), encoder, report))
-    tokens = Tokens(read_array(folder / "values", "<i4"), read_array(folder / "index", ENTRY))
+    index = read_array(folder / "index", GROUP_ENTRY if encoder.task.grouped else ENTRY)
+    tokens = Tokens(read_array(folder / "values", "<i4"), index)
     return tokens, read_json(folder / "facts.json") | {"entry": folder.name}
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections import Counter
 from typing import Any
 
 import jinja2
@@ -63,6 +64,13 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and value in ("", "[]", [], {}))
 
 
+def usual_names(values: dict[str, Any]) -> dict[str, Any]:
+    """The row with names such as ` Prompt` in lower case, unless two would then be the same."""
+    usual = {name: str(name).strip().lower() for name in values}
+    counts = Counter(usual.values())
+    return {new if counts[new] == 1 else name: values[name] for name, new in usual.items()}
+
+
 def column_names(values: dict[str, Any]) -> str:
     return ", ".join(map(repr, values)) or "none"
 
@@ -78,7 +86,7 @@ _SANDBOX = Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True,
 
 
 class ColumnTemplate:
-    """One of `data.text`, `data.system`, `data.prompt` and `data.response`."""
+    """A template of the job, such as `data.text` or `data.prompt`."""
 
     def __init__(self, key: str, source: str) -> None:
         self._key, self._source = key, source

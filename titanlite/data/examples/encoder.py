@@ -28,6 +28,7 @@ from titanlite.data.examples.shapes import (
     system_message,
 )
 from titanlite.data.examples.tally import RowTally
+from titanlite.data.examples.task import TOKENS, Task
 from titanlite.data.examples.token_rows import TokenRow
 from titanlite.data.examples.turns import TurnPlanner
 from titanlite.data.reading.rows import Row
@@ -36,6 +37,15 @@ from titanlite.data.tokenizers.tokenizer import Span, Tokenizer
 from titanlite.errors import JobError
 
 log = logging.getLogger(__name__)
+
+
+class Group(NamedTuple):
+    first_length: int
+    """The length of the group's first example. Any further tokens are its second."""
+    value: float
+    """As `Batch.values`."""
+    own_length: int
+    """How many of the tokens come from this row alone. KTO's second example does not."""
 
 
 class Example(NamedTuple):
@@ -47,9 +57,17 @@ class Example(NamedTuple):
     """Whether it is a document, which may continue in the next sequence."""
     row: int = 0
     """Which of the rows given to `Encoder.encode` it was made from."""
+    group: Group | None = None
+    """If this is set, the arrays hold all examples of the row's group, one after the other."""
+
+    def members(self) -> list["Example"]:
+        """The examples of its group, or only itself."""
+        first = self.group.first_length if self.group else len(self.input_ids)
+        parts = [slice(first), slice(first, None)][: 1 + (first < len(self.input_ids))]
+        return [self._replace(input_ids=self.input_ids[p], labels=self.labels[p]) for p in parts]
 
 
-class _Draft(NamedTuple):
+class Draft(NamedTuple):
     """An example before it is tokenized."""
 
     text: str
@@ -61,14 +79,17 @@ class _Draft(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, format: DataFormat, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    def __init__(
+        self, format: DataFormat, tokenizer: Tokenizer | None, vocab_size: int, task: Task = TOKENS
+    ) -> None:
+        self.task = task
         self._format, self._tokenizer, self._vocab_size = format, tokenizer, vocab_size
         self._shapes = ShapeReader(format, vocab_size)
         self._date = format.date or datetime.date.today().isoformat()
-        self.chat_template = _chosen_template(format, tokenizer)
+        self.chat_template = None if task.kind == "classes" else _chosen_template(format, tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoder, (self._format, self._tokenizer, self._vocab_size)
+        return type(self), (self._format, self._tokenizer, self._vocab_size, self.task)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -102,7 +123,7 @@ class Encoder:
 
         A conversation may give several examples, and a row without an answer gives none.
         """
-        drafts: list[_Draft | Example] = []
+        drafts: list[Draft | Example] = []
         row_numbers: list[int] = []
         counted, unread = RowTally(len(rows)), set[str]()
         train_all = self._format.train_on == "all"
@@ -113,6 +134,7 @@ class Encoder:
                 if not own:
                     counted.unanswered += 1
                     counted.first_unanswered = counted.first_unanswered or row.where
+                counted.unprompted += self._has_empty_prompt(shape)
                 counted.split += len(own) > 1 and not isinstance(shape, TokenRow)
                 drafts += own
                 row_numbers += [number] * len(own)
@@ -125,9 +147,9 @@ class Encoder:
             return self._tokenize(drafts, row_numbers)
         except (TypeError, UnicodeError):  # What the tokenizer says to text that is not Unicode.
             for number, draft in zip(row_numbers, drafts, strict=True):
-                if isinstance(draft, _Draft):
-                    with _naming(rows[number].where):
-                        _check_unicode(draft.text)
+                if isinstance(draft, Draft):
+                    with naming(rows[number].where):
+                        check_unicode(draft.text)
             raise
 
     def encode_prompt(
@@ -138,7 +160,7 @@ class Encoder:
         `like` is a training row, whose system message and tools go before `prompt`. If that row
         is a document, `prompt` starts a document.
         """
-        with _naming("--prompt" if row is None else "--row"):
+        with naming("--prompt" if row is None else "--row"):
             if row is None:
                 shape = self._shapes.turn(prompt or "", like.values if like else None)
             else:
@@ -147,7 +169,7 @@ class Encoder:
             if isinstance(draft, Example):
                 untrained = np.flatnonzero(draft.labels == IGNORE)
                 return draft.input_ids[: untrained[-1] + 1 if len(untrained) else None].tolist()
-            _check_unicode(draft.text)
+            check_unicode(draft.text)
         start = draft.spans[-1][0] if draft.spans else len(draft.text)
         # The tokens of white space depend on what follows it, so there the stand-in answer stays.
         text = draft.text[:start]
@@ -158,23 +180,29 @@ class Encoder:
 
     def system_prompt(self, row: Row) -> str:
         """The system message that a row is trained with, or an empty string."""
-        with _naming(row.where):
+        with naming(row.where):
             return system_message(self._shapes.read(row.values, set()))
 
-    def _drafts(
-        self, shape: Shape, train_all: bool, unread: set[str]
-    ) -> Sequence[_Draft | Example]:
+    def _has_empty_prompt(self, shape: Shape) -> bool:
+        """Whether the chat template would write the user's turns with nothing in them."""
+        if isinstance(shape, Exchange):
+            return bool(self.chat_template) and not (shape.formatted or shape.prompt.strip())
+        messages = shape.messages if isinstance(shape, Conversation) else []
+        asked = [message["content"] for message in messages if message["role"] == "user"]
+        return bool(asked) and not any(map(str.strip, asked))
+
+    def _drafts(self, shape: Shape, train_all: bool, unread: set[str]) -> Sequence[Draft | Example]:
         if isinstance(shape, Document):
-            return [_Draft(self._without_stop(self._without_bos(shape.text)), None, True, True)]
+            return [Draft(self._without_stop(self._without_bos(shape.text)), None, True, True)]
         if isinstance(shape, Conversation):
             return self._chat_drafts(shape, train_all, unread)
         if isinstance(shape, Exchange):
-            if self.chat_template:
+            if self.chat_template and not shape.formatted:
                 return self._chat_drafts(shape.conversation, train_all, unread)
             prompt, response = self._without_bos(shape.plain_prompt), shape.response
             text = prompt + (response := self._without_stop(response))
             spans = None if train_all else [self._with_space(text, len(prompt), len(text))]
-            return [_Draft(text, spans, needs_bos_and_eos=True)] if response.strip() else []
+            return [Draft(text, spans, needs_bos_and_eos=True)] if response.strip() else []
         ids, labels, starts = self._segment_tokens(shape) if isinstance(shape, Segments) else shape
         return [
             Example(
@@ -187,7 +215,7 @@ class Encoder:
 
     def _segment_tokens(self, segments: Segments) -> TokenRow:
         texts = [part.text for part in segments.parts]
-        _check_unicode("".join(texts))
+        check_unicode("".join(texts))
         pieces = self.tokenizer.encode_batch(texts)
         ids = np.concatenate(pieces)
         trained = np.repeat([part.trained for part in segments.parts], list(map(len, pieces)))
@@ -195,7 +223,7 @@ class Encoder:
 
     def _chat_drafts(
         self, conversation: Conversation, train_all: bool, unread: set[str]
-    ) -> list[_Draft]:
+    ) -> list[Draft]:
         if not self.chat_template:
             if self.tokenizer.chat_template or self._format.chat_template:
                 advice = "data.chat is off. Remove `chat = false` from the job."
@@ -216,12 +244,12 @@ class Encoder:
                 return []
         self._planner.coverage.note_unread_keys(conversation, unread)
         return [
-            _Draft(text, [self._with_space(text, *span) for span in spans], False)
+            Draft(text, [self._with_space(text, *span) for span in spans], False)
             for text, spans in self._planner.texts(conversation, train_all)
         ]
 
-    def _tokenize(self, drafts: list[_Draft | Example], row_numbers: list[int]) -> list[Example]:
-        texts = [draft for draft in drafts if isinstance(draft, _Draft)]
+    def _tokenize(self, drafts: list[Draft | Example], row_numbers: list[int]) -> list[Example]:
+        texts = [draft for draft in drafts if isinstance(draft, Draft)]
         if texts:
             whole = iter(self.tokenizer.encode_batch([t.text for t in texts if t.spans is None]))
             partial = [(t.text, t.spans) for t in texts if t.spans is not None]
@@ -348,14 +376,14 @@ def _at(where: str, error: Exception) -> JobError:
 
 
 @contextmanager
-def _naming(where: str) -> Iterator[None]:
+def naming(where: str) -> Iterator[None]:
     try:
         yield
     except _ROW_FAULTS as error:
         raise _at(where, error) from error
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

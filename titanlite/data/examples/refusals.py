@@ -4,15 +4,14 @@ from typing import Any
 
 from titanlite.data.examples.columns import RowError, column_names, is_blank
 
-_PREFERENCE_COLUMNS = (
+REJECTED_COLUMNS = (
     *("rejected", "rejected_response", "rejected_messages"),
     *("non_preferred_output", "non_preferred_completion"),
 )
-_VERDICT_COLUMNS = ("label", "kto_tag")
+VERDICT_COLUMNS = ("label", "kto_tag")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios", "objects")
-REFUSED_COLUMNS = {*_PREFERENCE_COLUMNS, *_VERDICT_COLUMNS, *_MEDIA_COLUMNS, "completions"}
+REFUSED_COLUMNS = {*REJECTED_COLUMNS, *VERDICT_COLUMNS, *_MEDIA_COLUMNS, "completions"}
 _BOOLEANS = ("true", "false")
-_NO_PREFERENCES = "titanlite cannot train on preferences yet."
 
 
 def refuse_preferences(cells: dict[str, Any]) -> None:
@@ -21,10 +20,11 @@ def refuse_preferences(cells: dict[str, Any]) -> None:
             "`completions` and `labels` rate the steps of a solution, and titanlite cannot train "
             "on ratings. Save the good solutions as `prompt` and `completion`."
         )
-    for name in _PREFERENCE_COLUMNS:
+    for name in REJECTED_COLUMNS:
         if not is_blank(cells.get(name)):
             raise RowError(
-                f"`{name}` holds a disliked answer, and {_NO_PREFERENCES} To train on the "
+                f"`{name}` holds a disliked answer, which next-token training cannot use. Set "
+                'objective.name = "dpo" to learn from both answers. To train on the '
                 f"preferred answers alone, {_advice_for_preferred(cells, name)}"
             )
 
@@ -41,14 +41,21 @@ def _advice_for_preferred(cells: dict[str, Any], rejected: str) -> str:
     return f'set:\n\n[data]\nprompt = "{{{{ {prompt} }}}}"\nresponse = "{{{{ {response} }}}}"'
 
 
-def refuse_verdicts_and_media(cells: dict[str, Any]) -> None:
-    """Columns that change what a conversation means. Beside a document they are only metadata."""
-    for name in _VERDICT_COLUMNS:
-        if isinstance(value := cells.get(name), bool | str) and str(value).lower() in _BOOLEANS:
-            raise RowError(
-                f"`{name}` marks answers as liked or disliked, and {_NO_PREFERENCES} Keep only "
-                f"the rows where it is true, and remove the column `{name}`."
-            )
+def verdict_column(cells: dict[str, Any]) -> str | None:
+    """The column that marks the row as true or false, if it has one."""
+    return next((n for n in VERDICT_COLUMNS if str(cells.get(n)).lower() in _BOOLEANS), None)
+
+
+def refuse_verdicts(cells: dict[str, Any]) -> None:
+    if name := verdict_column(cells):
+        raise RowError(
+            f'`{name}` marks answers as liked or disliked. Set objective.name = "kto" to learn '
+            "from both kinds. To train on the liked answers alone, keep only the rows where it is "
+            f"true, and remove the column `{name}`."
+        )
+
+
+def refuse_media(cells: dict[str, Any]) -> None:
     for name in _MEDIA_COLUMNS:
         if not is_blank(cells.get(name)):
             raise RowError(
@@ -67,4 +74,5 @@ def unknown_shape(values: dict[str, Any]) -> RowError:
         f"the columns {column_names(values)} are of no shape that titanlite knows. Say in the job "
         f'file what to train on, starting from:\n\n[data]\nprompt = "{cells[0]}"\n'
         f'response = "{cells[-1]}"\n\nor, to train on every token:\n\n[data]\ntext = "{cells[0]}"'
+        f'\n\nAdd label = "{cells[-1]}" below `text` to train a classifier.'
     )

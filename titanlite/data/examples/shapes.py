@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
@@ -10,7 +9,14 @@ from typing import Any, NamedTuple
 
 from titanlite.config.schema import DataFormat
 from titanlite.data.examples import refusals
-from titanlite.data.examples.columns import ColumnTemplate, RowError, as_text, is_blank, parsed
+from titanlite.data.examples.columns import (
+    ColumnTemplate,
+    RowError,
+    as_text,
+    is_blank,
+    parsed,
+    usual_names,
+)
 from titanlite.data.examples.messages import (
     BODY_KEYS,
     ROLES,
@@ -27,10 +33,10 @@ log = logging.getLogger(__name__)
 STAND_IN = "The"
 """Takes the place of the answer when only the tokens of a prompt are wanted."""
 
-_MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
-_SYSTEM_COLUMNS = ("system", "system_prompt")
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+SYSTEM_COLUMNS = ("system", "system_prompt")
 _TOOL_COLUMNS = ("tools", "functions")
-_CHAT_COLUMNS = {*_TOOL_COLUMNS, "chat_template_kwargs", "history"}
+CHAT_COLUMNS = {*_TOOL_COLUMNS, "chat_template_kwargs", "history"}
 # The other names that ms-swift and axolotl accept for a prompt and for its answer.
 _PROMPT_COLUMNS = {"query", "prompt", "input", "instruction", "question", "problem"}
 _ANSWER_COLUMNS = {"response", "answer", "output", "target", "targets", "answers", "answer_key"}
@@ -56,6 +62,8 @@ class Exchange(NamedTuple):
     response: str
     gap: str = ""
     """What follows the system message and the prompt when there is no chat template."""
+    formatted: bool = False
+    """Whether the text has a format of its own, so that no chat template is applied."""
 
     @property
     def plain_prompt(self) -> str:
@@ -92,7 +100,7 @@ class ShapeReader:
         self._vocab_size = vocab_size
         self._templates = {
             key: ColumnTemplate(key, source)
-            for key in ("text", "system", "prompt", "response")
+            for key in ("text", "system", "prompt", "response", "chosen", "rejected", "label")
             if (source := getattr(format, key)) is not None
         }
         self._layout = lru_cache(maxsize=256)(self._find_layout)
@@ -114,7 +122,8 @@ class ShapeReader:
             cells = {layout.renamed.get(name, name): value for name, value in values.items()}
         if layout.may_be_refused and answered and layout.kind not in ("tokens", "document"):
             refusals.refuse_preferences(cells)
-            refusals.refuse_verdicts_and_media(cells)
+            refusals.refuse_verdicts(cells)
+            refusals.refuse_media(cells)
         if layout.kind == "unknown":
             raise refusals.unknown_shape(values)
         if layout.kind in ("tokens", "segments", "document"):
@@ -123,9 +132,8 @@ class ShapeReader:
             if layout.kind == "tokens":
                 return read_token_row(cells, self._vocab_size)
             is_document = layout.kind == "document"
-            return Document(_prose(cells, "text")) if is_document else _segments(cells["segments"])
-        own_system = as_text(cells.get("system") or cells.get("system_prompt"))
-        system = self._job_system(values) if templates else own_system
+            return Document(prose(cells, "text")) if is_document else _segments(cells["segments"])
+        system = self._job_system(values) if templates else own_system(cells)
         return _dialogue(layout, cells, system, unread)
 
     def question(self, values: dict[str, Any]) -> Shape:
@@ -157,28 +165,28 @@ class ShapeReader:
     def _job_system(self, values: dict[str, Any]) -> str:
         return self._templates["system"].render(values) if "system" in self._templates else ""
 
+    def _mentions(self, column: str) -> bool:
+        return any(template.mentions(str(column)) for template in self._templates.values())
+
     def _find_layout(
         self, names: tuple[str, ...], nulls: tuple[str, ...], answered: bool
     ) -> _Layout:
-        usual = {name: str(name).strip().lower() for name in names}
-        counts = Counter(usual.values())
-        renamed = {name: new for name, new in usual.items() if new != name and counts[new] == 1}
-        usual = {name: renamed.get(name, name) for name in names}
+        usual = dict(zip(names, usual_names(dict.fromkeys(names)), strict=True))
+        renamed = {name: new for name, new in usual.items() if new != name}
         kind, columns = "templates", tuple[str, ...]()
         if not self._templates.keys() & {"text", "prompt"}:
             kind, columns = _find_shape(usual, set(nulls), answered)
         read = set(columns)
         if kind in ("messages", "exchange", "instruction"):
-            read |= _CHAT_COLUMNS - ({"history"} if kind == "messages" else set())
-            read.update(() if self._templates else _SYSTEM_COLUMNS)
+            read |= CHAT_COLUMNS - ({"history"} if kind == "messages" else set())
+            read.update(() if self._templates else SYSTEM_COLUMNS)
         unread = [
             str(name)
             for name in set(names) - set(nulls)
-            if usual[name] not in read
-            and not any(template.mentions(str(name)) for template in self._templates.values())
+            if usual[name] not in read and not self._mentions(name)
         ]
         refused = not refusals.REFUSED_COLUMNS.isdisjoint(usual.values())
-        has_chat_columns = not _CHAT_COLUMNS.isdisjoint(usual.values())
+        has_chat_columns = not CHAT_COLUMNS.isdisjoint(usual.values())
         return _Layout(kind, columns, renamed, unread, refused, has_chat_columns)
 
 
@@ -217,7 +225,7 @@ def _match_columns(names: set[str], filled: Collection[str]) -> _Match | None:
         return "instruction", ("instruction", "input", "context", "output", "response")
     if "text" in names:
         return "document", ("text",)
-    for name in _MESSAGE_COLUMNS:
+    for name in MESSAGE_COLUMNS:
         if name in names:
             return "messages", (name,)
     if "segments" in names:
@@ -227,7 +235,7 @@ def _match_columns(names: set[str], filled: Collection[str]) -> _Match | None:
         pair = (prompts.pop(), answers.pop())
         # Beside `question` and `answer`, a column such as `context` or `choices` may be a part of
         # the prompt. Only the user knows, and says so in data.prompt.
-        others = set(filled) - {*pair, *_SYSTEM_COLUMNS, *_CHAT_COLUMNS, "id"}
+        others = set(filled) - {*pair, *SYSTEM_COLUMNS, *CHAT_COLUMNS, "id"}
         if not others or pair == ("query", "response"):
             return "exchange", pair
     return None
@@ -235,9 +243,7 @@ def _match_columns(names: set[str], filled: Collection[str]) -> _Match | None:
 
 def _dialogue(layout: _Layout, cells: dict[str, Any], system: str, unread: set[str]) -> Shape:
     """An exchange where the row is no more than that, and else a conversation."""
-    has_chat_columns = layout.has_chat_columns and not all(
-        is_blank(cells.get(name)) for name in _CHAT_COLUMNS
-    )
+    has_chat_columns = layout.has_chat_columns and has_chat_cells(cells)
     if layout.kind == "messages":
         turns, context = read_turns(cells[layout.columns[0]]), 0
     else:
@@ -245,11 +251,34 @@ def _dialogue(layout: _Layout, cells: dict[str, Any], system: str, unread: set[s
         if isinstance(prompt, str) and isinstance(answer, str) and not has_chat_columns:
             return Exchange(system, prompt, answer, "\n\n" if layout.kind == "instruction" else "")
         if isinstance(prompt, str):
-            turns, context = [*_history(cells), {"role": "user", "content": prompt}], 0
+            turns, context = [*history(cells), {"role": "user", "content": prompt}], 0
         else:
-            turns = [*_history(cells), *prompt]
+            turns = [*history(cells), *prompt]
             context = len(turns)
         turns += [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    return conversation_of(turns, context, cells if has_chat_columns else {}, system, unread)
+
+
+def has_chat_cells(cells: dict[str, Any]) -> bool:
+    return not all(is_blank(cells.get(name)) for name in CHAT_COLUMNS)
+
+
+def own_system(cells: dict[str, Any]) -> str:
+    return as_text(cells.get("system") or cells.get("system_prompt"))
+
+
+def instruction_of(cells: dict[str, Any]) -> str:
+    parts = [prose(cells, "instruction"), *map(as_text, map(cells.get, ("input", "context")))]
+    return "\n\n".join(filter(None, parts))
+
+
+def conversation_of(
+    turns: list[Any], context: int, cells: dict[str, Any], system: str, unread: set[str]
+) -> Conversation:
+    """The turns, with the system message and the tools and template variables in `cells`.
+
+    The first `context` turns are not trained.
+    """
     if system:
         first = read_conversation(turns[:1]).messages[0]
         if first["role"] != "system":
@@ -257,7 +286,7 @@ def _dialogue(layout: _Layout, cells: dict[str, Any], system: str, unread: set[s
         elif first["content"] != system:
             unread.add("system")
     conversation = read_conversation(turns, context)
-    if has_chat_columns:
+    if cells:
         conversation.tools = read_tools(cells.get("tools")) or read_tools(cells.get("functions"))
         conversation.variables = _variables(cells.get("chat_template_kwargs"))
     return conversation
@@ -266,21 +295,19 @@ def _dialogue(layout: _Layout, cells: dict[str, Any], system: str, unread: set[s
 def _prompt_and_answer(layout: _Layout, cells: dict[str, Any]) -> tuple[str | list, str | list]:
     """Each is a text or a list of messages."""
     if layout.kind == "instruction":
-        parts = [_prose(cells, "instruction"), *map(as_text, map(cells.get, ("input", "context")))]
-        output = as_text(cells.get("output")) or as_text(cells.get("response"))
-        return "\n\n".join(filter(None, parts)), output
+        return instruction_of(cells), as_text(cells.get("output")) or as_text(cells.get("response"))
     prompt_column, answer_column = layout.columns
-    prompt = _as_messages(cells.get(prompt_column), prompt_column, ROLES)
+    prompt = as_messages(cells.get(prompt_column), prompt_column, ROLES)
     # Text that lists a whole dialogue is a fair answer to "Write a dialogue as JSON".
-    answer = _as_messages(
+    answer = as_messages(
         cells.get(answer_column), answer_column, ROLES if prompt else ["assistant"]
     )
     if answer is None and answer_column in ("answers", "targets"):  # A list means "any of these".
-        return prompt or _prose(cells, prompt_column), _prose(cells, answer_column)
-    return prompt or _prose(cells, prompt_column), answer or as_text(cells.get(answer_column))
+        return prompt or prose(cells, prompt_column), prose(cells, answer_column)
+    return prompt or prose(cells, prompt_column), answer or as_text(cells.get(answer_column))
 
 
-def _as_messages(cell: Any, column: str, first_speakers: Collection[str]) -> list | None:
+def as_messages(cell: Any, column: str, first_speakers: Collection[str]) -> list | None:
     """The list of messages that a cell holds, or spells out as text; None if it is other data."""
     if isinstance(cell, str):
         match = _MESSAGE_LIST.match(cell)
@@ -292,21 +319,21 @@ def _as_messages(cell: Any, column: str, first_speakers: Collection[str]) -> lis
     return cell if isinstance(first, dict) and ("role" in first or "from" in first) else None
 
 
-def _history(cells: dict[str, Any]) -> list[Any]:
+def history(cells: dict[str, Any]) -> list[Any]:
     """LLaMA-Factory's and ms-swift's earlier exchanges, whose answers are trained too."""
-    history = cells.get("history") or []
-    if isinstance(history, str) and history.lstrip().startswith("["):
-        history = parsed(history, "`history`")
-    if messages := _as_messages(history, "history", ROLES):
+    earlier = cells.get("history") or []
+    if isinstance(earlier, str) and earlier.lstrip().startswith("["):
+        earlier = parsed(earlier, "`history`")
+    if messages := as_messages(earlier, "history", ROLES):
         return messages
-    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
+    if not isinstance(earlier, list) or any(type(p) is not list or len(p) != 2 for p in earlier):
         raise RowError(
-            f"`history` must be a list of [prompt, answer] pairs, not {history!r:.80}. If it means "
+            f"`history` must be a list of [prompt, answer] pairs, not {earlier!r:.80}. If it means "
             "something else, say what to train on in data.prompt and data.response."
         )
     return [
         {"role": role, "content": text}
-        for pair in history
+        for pair in earlier
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
@@ -328,7 +355,7 @@ def _segments(cell: Any) -> Segments:
     raise RowError("`segments` must be a list of objects with `text` and a boolean `label`.")
 
 
-def _prose(cells: dict[str, Any], column: str) -> str:
+def prose(cells: dict[str, Any], column: str) -> str:
     """A cell that must be text, where an answer or an input may also be a JSON value."""
     if isinstance(cell := cells.get(column), list | dict):
         raise RowError(

@@ -51,9 +51,12 @@ class TurnPlanner:
         endings = (ending.strip() for ending in self.endings[:3])
         self.stop_tokens = tuple(ending for ending in endings if ending in tokenizer.added)
 
-    def texts(self, conversation: Conversation, train_all: bool) -> list[ChatText]:
+    def whole_text(self, conversation: Conversation) -> str:
         conversation.messages = self._template.dialect.with_call_ids(conversation.messages)
-        whole = self._template.render(conversation)
+        return self._template.render(conversation)
+
+    def texts(self, conversation: Conversation, train_all: bool) -> list[ChatText]:
+        whole = self.whole_text(conversation)
         if not train_all and (spans := self._frames.spans(conversation, whole)):
             return [ChatText(whole, spans)]
         return self._plan(conversation, whole, train_all)

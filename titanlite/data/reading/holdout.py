@@ -4,6 +4,9 @@ The choice is a hash of the cells that training reads. So rows that differ only 
 together, and the choice does not depend on the seed, the model or the order of the rows. Rows with
 different cells can still give the same example; `corpus.py` finds those by their tokens.
 
+A pair's answers and a row's label are not hashed, so all pairs for one prompt stay together, and so
+do all labels for one text.
+
 Stored runs resume on the same split, so the hash of a row must not change between releases.
 """
 

@@ -64,6 +64,10 @@ class Source:
         return sum(file.size for file in self.files)
 
     @property
+    def is_held_out(self) -> bool:
+        return self.side[1] < 1
+
+    @property
     def commit(self) -> str | None:
         return self.files[0].commit if isinstance(self.files[0], HubFile) else None
 
@@ -122,7 +126,7 @@ class Source:
             return JobError(
                 f"validation.holdout leaves no row of {self.name} to train on. Lower it."
             )
-        if self.side[1] < 1:
+        if self.is_held_out:
             return JobError(
                 f"validation.holdout = {self.side[1]:g} holds out no row of {self.name}. Raise it, "
                 "or name a validation.dataset."
