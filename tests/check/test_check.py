@@ -10,12 +10,14 @@ from titanlite.backends.measured import load_rates
 from titanlite.check import run as runner
 from titanlite.check.cases import Case, Work, cases_for
 from titanlite.check.compare import TOLERANCES, errors_of
-from titanlite.check.inputs import write_inputs
+from titanlite.check.inputs import STEPS, write_inputs
 from titanlite.cli import main
 from titanlite.config.load import job_from
+from titanlite.data import prefixes
 from titanlite.models.source import open_model
 from titanlite.planning.choose import make_plan
 from titanlite.train import train
+from titanlite.watch.metrics_file import read_metrics
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +56,26 @@ def test_a_faulty_kernel_fails_at_every_tolerance(inputs, reference, monkeypatch
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", faulty)
     errors = errors_of(trained(Case(""), inputs, fault), reference, inputs)
     assert not any(errors.within(limits) for limits in TOLERANCES.values())
+
+
+def test_the_shared_case_is_a_tree_on_a_gpu_and_its_reference_is_not(inputs, monkeypatch):
+    (case,) = (c for c in cases_for("cpu", 1, True, True) if c.name == "shared prefixes")
+    unshared = trained(Case("reference", case.work), inputs, "unshared")
+    # A GPU's shapes are fixed, so it shares prefixes only if that saves a micro-batch.
+    shares, real = [], prefixes.shared
+
+    def counted(batch, capacity):
+        trees = real(batch, capacity)
+        shares.append(len(trees) * capacity / batch.input_ids.size)
+        return trees
+
+    monkeypatch.setattr(prefixes, "shared", counted)
+    run = trained(case, inputs, "shared")
+
+    assert len(shares) == STEPS and max(shares) < 1
+    assert errors_of(run, unshared, inputs).within(TOLERANCES["float32"])
+    last = read_metrics(unshared / "metrics.jsonl")[-1]
+    assert last["computed_tokens"] == last["tokens"]
 
 
 def test_a_run_without_numbers_or_weights_is_infinitely_wrong(inputs, reference, tmp_path):

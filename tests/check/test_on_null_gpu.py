@@ -14,6 +14,6 @@ def test_every_path_runs_to_its_end_and_is_reported_as_a_mismatch(tmp_path):
 
     assert report.status == 1
     assert "FAILED" not in report.output, report.output
-    assert report.output.count("MISMATCH") == 6, report.output
+    assert report.output.count("MISMATCH") == 7, report.output
     assert "skipped: this device has no bfloat16" in report.output
     assert not (tmp_path / "cache" / "rates").exists()

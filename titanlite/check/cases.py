@@ -36,6 +36,7 @@ class Case:
     """`float32`, `bfloat16` or `float8`."""
     compiled: bool = False
     recomputation: str = "none"
+    shares_prefixes: bool = False
     replicas: int = 1
     shards: int = 1
     tensor_parallel: int = 1
@@ -70,6 +71,7 @@ class Case:
                 "local_batch_size": 2,
                 "mixed_precision_param": "float32" if self.precision == "float32" else "bfloat16",
             },
+            "data": {"share_prefixes": self.shares_prefixes},
             "lora": {"adapter": str(inputs / "adapter")} if work.lora else {},
             # With the usual tiny eps, AdamW's first updates are the gradient's signs, which
             # rounding flips. With this one they are nearly proportional to the gradient.
@@ -97,7 +99,8 @@ def cases_for(device: str, ranks: int, has_bfloat16: bool, has_float8: bool) -> 
 
     def case(name: str, work: Work | None = None, **fields: Any) -> Case:
         """Unless `fields` says otherwise, the case runs as a job on this device does by default."""
-        return replace(Case(name, work or Work(), device, usual, compiled=gpu), **fields)
+        default = Case(name, work or Work(), device, usual, compiled=gpu, shares_prefixes=True)
+        return replace(default, **fields)
 
     plain: dict[str, Any] = {"precision": "float32", "compiled": False}
     half: dict[str, Any] = {"precision": "bfloat16", "skipped": no_bfloat16}
@@ -106,6 +109,7 @@ def cases_for(device: str, ranks: int, has_bfloat16: bool, has_float8: bool) -> 
         case(packed, compiled=True, skipped=no_compiler),
         case("whole-sequence attention", Work(data="whole"), **half),
         case("sliding window", Work(window=True), **plain if gpu else half),
+        case("shared prefixes", Work(data="shared", window=True), **plain),
         case("selective recomputation", recomputation="selective", **plain),
         case("LoRA, full recomputation", lora, recomputation="full"),
         case(

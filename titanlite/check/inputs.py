@@ -45,7 +45,7 @@ NORMS = {
 
 
 def write_inputs(folder: Path) -> None:
-    """Write `model/`, `adapter/`, `packed.jsonl` and `whole.jsonl` into `folder`."""
+    """Write `model/`, `adapter/`, and `packed`, `whole` and `shared.jsonl` into `folder`."""
     _write_weights(folder)
     draw, sequences = random.Random(0), BATCH_SIZE * STEPS
 
@@ -58,7 +58,14 @@ def write_inputs(folder: Path) -> None:
         prompt = len(ids) // 3
         packed.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     whole = [{"input_ids": tokens(SEQ_LEN)} for _ in range(sequences)]
-    for name, rows in {"packed": packed, "whole": whole}.items():
+    # A tree with two levels of branches, none of which starts at the edge of a tile.
+    root = tokens(150)
+    prefixes = [root + tokens(length) for length in (20, 120)]
+    shared = []
+    for _ in range(2 * sequences):
+        ids = draw.choice(prefixes) + tokens(draw.choice([9, 40, 110]))
+        shared.append({"input_ids": ids, "labels": [-100] * 140 + ids[140:]})
+    for name, rows in {"packed": packed, "whole": whole, "shared": shared}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
