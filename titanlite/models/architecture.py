@@ -33,7 +33,7 @@ Tokens = Annotated[int, Field(gt=0, le=2**31)]
 
 
 class Architecture(BaseModel):
-    """A `config.json`. A family in `families/` subclasses it, and overrides what it does otherwise.
+    """A `config.json`. A family in `families/` subclasses it, and overrides what differs.
 
     Fields that do not affect the computation are kept as they are, for the export.
     """
@@ -44,7 +44,7 @@ class Architecture(BaseModel):
     CLASS: ClassVar[str]
     """The class that opens it in Transformers."""
     CONFIG_NAMES: ClassVar[dict[str, str]] = {}
-    """For each field that this family's `config.json` names otherwise, our name for it."""
+    """The fields that this family's `config.json` names differently, each with our name for it."""
     DEFAULTS: ClassVar[dict[str, Any]] = {}
     """What Transformers assumes for a field that this family's config leaves out."""
     FIXED: ClassVar[dict[str, Any]] = {

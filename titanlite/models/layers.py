@@ -26,9 +26,9 @@ class Activations:
     results: float = 0
     """The results of matmuls and of attention that the backward pass needs."""
     normalized: float = 0
-    """What the norms read."""
+    """The width of the norms' inputs."""
     activated: float = 0
-    """What an activation function gives."""
+    """The width of an activation function's output."""
     queries: float = 0
     """The width of attention's queries. Its FLOPs for a pair of tokens follow from this."""
     keys: float = 0
@@ -41,7 +41,7 @@ class Activations:
 
 class Layer:
     def parts(self) -> "dict[str, Layer | Weight]":
-        """Its weights and sublayers, under their names in a Hugging Face checkpoint.
+        """Its weights and sublayers, by name. `Architecture.checkpoint_name` may rename them.
 
         By default they are the fields that hold a layer.
         """

@@ -14,7 +14,8 @@ _functional = torch.ops._c10d_functional  # Unlike `dist`'s in-place calls, thes
 
 
 class TensorParallel:
-    """A back end supplies `all_gather`, `reduce_scatter` and `sum_copies`. This one is `dist`'s."""
+    """Uses `torch.distributed`. A back end with other collectives overrides `all_gather`,
+    `reduce_scatter` and `sum_copies`."""
 
     def __init__(
         self, rank: int = 0, degree: int = 1, groups: dict[int, dist.ProcessGroup] | None = None
@@ -24,11 +25,11 @@ class TensorParallel:
         self.group_name = self.groups[degree].group_name if degree in self.groups else ""
 
     def gather(self, x: Tensor) -> Tensor:
-        """Enter a region: from this rank's tokens to all."""
+        """From this rank's tokens to all tokens, before a layer whose weights are split."""
         return x if self.degree == 1 else _Gather.apply(x, self)
 
     def scatter(self, x: Tensor) -> Tensor:
-        """Leave a region: from partial sums for all tokens to whole sums for this rank's."""
+        """After such a layer: sum the ranks' partial results, and keep this rank's tokens."""
         return x if self.degree == 1 else _Scatter.apply(x, self)
 
     def own_tokens(self, x: Tensor) -> Tensor:

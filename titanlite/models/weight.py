@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 
 class Init(NamedTuple):
-    """Initial values. `uniform` is within one over the root of the input width, as in PEFT."""
+    """Initial values. `uniform` draws from ±1/sqrt(input width), as PEFT does."""
 
     kind: Literal["constant", "normal", "uniform"]
     value: float = 0.0

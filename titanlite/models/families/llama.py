@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from titanlite.models.architecture import Architecture
-from titanlite.models.layers import Attention, SwiGLU
+from titanlite.models.layers import Attention, Layer, SwiGLU
 
 
 class Llama(Architecture):
@@ -15,7 +15,7 @@ class Llama(Architecture):
         bias = self.attention_bias
         return replace(super().mixer(index), qkv_bias=bias, output_bias=bias)
 
-    def feed_forward(self, index: int) -> SwiGLU:
+    def feed_forward(self, index: int) -> Layer:
         sizes = self.hidden_size, self.intermediate_size
         return SwiGLU(*sizes, self.initializer_range, self.output_std, self.mlp_bias)
 
