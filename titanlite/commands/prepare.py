@@ -39,7 +39,8 @@ def run(job: Job, args: argparse.Namespace) -> None:
     data_parallel = max(1, ranks // tensor) if ranks else math.prod(given.values())
 
     inputs = open_inputs(job)
-    corpus = open_corpus(inputs.job, inputs.tokenizer, inputs.architecture.vocab_size)
+    model = inputs.architecture
+    corpus = open_corpus(inputs.job, inputs.tokenizer, model.vocab_size, model.learned_positions)
     batch_size = global_batch_size(inputs.job.training, data_parallel, corpus.sequences_per_epoch)
     length = length_keys(inputs.job, batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     steps = length["training.steps"]

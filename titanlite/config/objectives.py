@@ -8,7 +8,7 @@ from titanlite.config.schema import DataFormat, Job
 # The settings that each objective uses, with TRL's defaults. None is filled in from elsewhere.
 SETTINGS: dict[str, dict[str, Any]] = {
     "next_token": {},
-    "dpo": {"beta": 0.1, "loss_type": ["sigmoid"], "loss_weights": None, "label_smoothing": 0.0},
+    "dpo": {"beta": 0.1, "loss_type": ["sigmoid"], "loss_weights": None},
     "simpo": {"beta": 0.1, "simpo_gamma": 0.5},
     "orpo": {"beta": 0.1},
     "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
@@ -85,8 +85,6 @@ def objective_faults(job: Job, name: str) -> Iterator[tuple[str, str]]:
         yield "objective.loss_type", "name a loss, or leave the key out."
     elif objective.loss_weights is not None and len(objective.loss_weights) != len(losses):
         yield "objective.loss_weights", f"give one weight for each of {', '.join(losses)}."
-    elif objective.label_smoothing and "sigmoid" not in losses:
-        yield "objective.label_smoothing", "only the sigmoid loss uses it. Remove it."
     labels = objective.labels
     if labels is not None and (len(labels) < 2 or len(set(labels)) < len(labels)):
         yield "objective.labels", "name two or more classes, each once."

@@ -222,8 +222,6 @@ class Objective(Section):
     """For `dpo`: one loss, or several to add up. Default: `sigmoid`."""
     loss_weights: list[NonNegativeFloat] | None = None
     """For `dpo`: the weight of each loss in `loss_type`. Default: 1 for each."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
-    """For `dpo`: the share of pairs that are assumed to be the wrong way round. Default: 0."""
     simpo_gamma: NonNegativeFloat | None = None
     """For `simpo`: the margin by which the chosen answer should win. Default: 0.5."""
     desirable_weight: NonNegativeFloat | None = None

@@ -7,9 +7,6 @@ import numpy as np
 
 IGNORE = -100
 PADDING = -1
-FIRST, SECOND = 0, 1
-"""An example's role in its group: a pair's chosen and rejected answer, or a KTO row's own example
-and its mismatched one. A classifier's text is the first of a group of one."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,8 @@ class Batch:
     of this data. Padding may cut a sequence's last span short."""
     groups: np.ndarray | None = None
     """Which group of its sequence a token belongs to. A group's examples follow each other, and are
-    computed in one micro-batch. With None, each example is a group of its own, and the arrays
-    below are None too."""
-    roles: np.ndarray | None = None
-    """`FIRST` or `SECOND` for the token's example, or `PADDING`."""
+    computed in one micro-batch: a pair's chosen and then its rejected example, or a KTO row's own
+    and then its mismatched one. With None, each example is a group of its own."""
     values: np.ndarray | None = None
-    """float32. The number that the token's row gives: its class, KTO's 1 or 0, or a margin."""
-    ids: np.ndarray | None = None
-    """A hash of the example's tokens and of where its answer is. It is the same in every run."""
-    answers: np.ndarray | None = None
-    """bool. Whether the token's label belongs to an answer. Only ORPO has other labels: those of
-    the chosen example's prompt."""
+    """With `groups`, the number that the token's row gives: its class, KTO's 1 or 0, or a reward
+    pair's margin. It is float32, and the other arrays are int64."""

@@ -15,7 +15,6 @@ from titanlite.config.schema import Job
 from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
 from titanlite.data.examples.task import TOKENS, Task
-from titanlite.data.groups import with_groups
 from titanlite.data.mix import Mix
 from titanlite.data.packing import PackedSequence, packed_sequences, spans_of
 from titanlite.data.prefetch import AHEAD, prefetched
@@ -206,22 +205,13 @@ class Corpus:
         return self.job.validation.steps or (STREAM_VALIDATION_BATCHES if streamed else None)
 
     def validation_batches(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        batches = self.one_pass(self.validation, global_batch_size, rank, ranks)
-        return itertools.islice(batches, self.most_validation_batches)
-
-    def training_pass(self, global_batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        """A rank's share of batches that hold each example of the cached training sets once."""
-        cached = [part for part in self.training if isinstance(part, CachedSet)]
-        return self.one_pass(cached, global_batch_size, rank, ranks)
-
-    def one_pass(
-        self, sets: Sequence[DataSet], global_batch_size: int, rank: int, ranks: int
-    ) -> Iterator[Batch]:
-        slots, span = own_slots(global_batch_size, rank, ranks), self.common_span(sets)
+        slots, most = own_slots(global_batch_size, rank, ranks), self.most_validation_batches
         # The sets take turns, so that a limit on the batches leaves no set of a mix out.
-        sequences = round_robin(part.one_pass() for part in sets)
-        while taken := list(itertools.islice(sequences, global_batch_size)):
-            yield self.batch(taken[slots.start : slots.stop], len(slots), {}, span)
+        sequences = round_robin(part.one_pass() for part in self.validation)
+        for _ in itertools.islice(itertools.count(), most):
+            if not (taken := list(itertools.islice(sequences, global_batch_size))):
+                return
+            yield self.batch(taken[slots.start : slots.stop], len(slots), {}, self.validation_span)
 
     @cached_property
     def training_span(self) -> int | None:
@@ -260,8 +250,17 @@ class Corpus:
             positions[n, end:] -= end  # The padding is a span of its own.
             if self.job.data.isolate_documents:
                 positions[n, :end] = sequence.positions
-        batch = Batch(input_ids, labels, positions, examples, position, span)
-        return with_groups(batch, sequences, self.task) if self.task.grouped else batch
+        if not self.task.grouped:
+            return Batch(input_ids, labels, positions, examples, position, span)
+        groups, values = np.full_like(examples, PADDING), np.zeros(examples.shape, np.float32)
+        for n, sequence in enumerate(sequences):
+            assert sequence.groups is not None and sequence.values is not None
+            end = len(sequence.input_ids)
+            groups[n, :end], values[n, :end] = sequence.groups, sequence.values
+        if self.task.scores_last_token:
+            last = (examples != PADDING) & (np.diff(examples, append=PADDING) != 0)
+            labels[last] = values[last] if self.task.kind == "classes" else 0
+        return Batch(input_ids, labels, positions, examples, position, span, groups, values)
 
     def store_streams(self, global_batch_size: int, steps: int) -> None:
         """Keep in the cache what a run will read of its streams, so that it needs no network."""

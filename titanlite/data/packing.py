@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from titanlite.config.schema import DataFormat
-from titanlite.data.batch import FIRST, IGNORE, SECOND
+from titanlite.data.batch import IGNORE
 from titanlite.data.tokens import Tokens
 
 DRAWS = 4  # How many random pieces are tried before the best fit is taken.
@@ -27,7 +27,6 @@ class PackedSequence(NamedTuple):
     positions: np.ndarray
     examples: np.ndarray
     groups: np.ndarray | None = None
-    roles: np.ndarray | None = None
     values: np.ndarray | None = None
 
 
@@ -140,8 +139,7 @@ def packed_sequence(tokens: Tokens, pieces: Pieces, chosen: list[int]) -> Packed
         return PackedSequence(input_ids, labels, positions, examples)
     # So far, each group has been treated as one example.
     groups, first_lengths = examples, entries["first_length"][examples]
-    roles = np.where(positions < first_lengths, FIRST, SECOND)
-    positions = np.where(roles == FIRST, positions, positions - first_lengths)
+    positions = np.where(positions < first_lengths, positions, positions - first_lengths)
     examples = np.cumsum(positions == 0) - 1
     values = entries["value"][groups]
-    return PackedSequence(input_ids, labels, positions, examples, groups, roles, values)
+    return PackedSequence(input_ids, labels, positions, examples, groups, values)

@@ -78,12 +78,13 @@ def out_of_memory_error(plan: Plan) -> RunError:
 def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
     """The cheap checks come first, then the data, and the download of the weights last."""
     hardware = with_measured_rates(find_hardware(written, rank=rank))
-    objective_named(written.objective.name)
+    if written.objective.name:
+        objective_named(written.objective.name)
     inputs = open_inputs(written)
     job, model = for_trainium(inputs.job, hardware), inputs.architecture
     check_layout(job.parallelism, model, hardware)
 
-    corpus = open_corpus(job, inputs.tokenizer, model.vocab_size)
+    corpus = open_corpus(job, inputs.tokenizer, model.vocab_size, model.learned_positions)
     plan = make_plan(job, model, hardware, corpus.sequences_per_epoch, corpus.computed_share)
     length = length_keys(job, plan.global_batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     if training:
