@@ -3,6 +3,8 @@
     titanlite generate job.toml --prompt "How do I resume a run?"
 
 It always takes the likeliest next token, unless you give --temperature, --top-k or --top-p.
+For a classifier it prints the predicted label and each label's probability, and for a reward model
+the score.
 """
 
 import argparse
@@ -15,7 +17,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from titanlite.config.schema import Job
-from titanlite.errors import JobError
+from titanlite.errors import JobError, printable
 from titanlite.run.choose_checkpoint import add_step_argument, chosen_checkpoint
 
 if TYPE_CHECKING:
@@ -55,6 +57,9 @@ def run(job: Job, args: argparse.Namespace) -> None:
     inputs = open_inputs(job)
     if inputs.tokenizer is None:
         raise JobError("Generating text needs a tokenizer. Name one in model.hf_assets_path.")
+    if inputs.architecture.score_labels:
+        _print_scores(inputs, args)
+        return
     prompt = _prompt_ids(inputs, args.prompt, args.row)
     positions = inputs.architecture.learned_positions
     if positions and len(prompt) > positions:
@@ -75,16 +80,44 @@ def run(job: Job, args: argparse.Namespace) -> None:
         log.warning("Cut off at the last of the model's %d positions.", positions)
 
 
+def _print_scores(inputs: "Inputs", args: argparse.Namespace) -> None:
+    """Print a reward model's score, or a classifier's label and then every label's probability."""
+    from titanlite.data.examples.groups import GroupEncoder
+    from titanlite.models.generate import scores
+    from titanlite.run.export.tokens import encoders
+    from titanlite.run.loading import load_for_inference
+
+    def encode(encoder: "Encoder") -> list[int]:
+        assert isinstance(encoder, GroupEncoder)
+        return encoder.encode_scored(args.prompt, args.row)
+
+    ids = _with_first_fitting(encoders(inputs), encode)
+    outputs = scores(load_for_inference(inputs, chosen_checkpoint(inputs, args.step)), ids)
+    if inputs.job.objective.name == "reward":
+        print(f"{outputs.item():.4f}")
+        return
+    labels = map(printable, inputs.architecture.score_labels or [])
+    ranked = sorted(zip(outputs.softmax(0).tolist(), labels, strict=True), key=lambda p: -p[0])
+    print(ranked[0][1], *(f"  {share:.4f}  {label}" for share, label in ranked), sep="\n")
+
+
 def _prompt_ids(inputs: "Inputs", prompt: str | None, row: dict[str, Any] | None) -> list[int]:
     from titanlite.run.export.tokens import encoders
 
-    first, *others = encoders(inputs)
+    first, *_ = every = encoders(inputs)
     if row is None:
         return first.encode_prompt(prompt, like=_typical_row(inputs.job, first))
-    for encoder in [first, *others]:  # In a mix, use the first set whose templates fit.
+    return _with_first_fitting(every, lambda encoder: encoder.encode_prompt(row=row))
+
+
+def _with_first_fitting(
+    encoders: "list[Encoder]", encode: "Callable[[Encoder], list[int]]"
+) -> list[int]:
+    """In a mix, use the first set whose templates fit. If none does, report the first's error."""
+    for encoder in encoders:
         with suppress(JobError):
-            return encoder.encode_prompt(row=row)
-    return first.encode_prompt(row=row)
+            return encode(encoder)
+    return encode(encoders[0])
 
 
 def _typical_row(job: Job, encoder: "Encoder") -> "Row | None":
@@ -97,7 +130,7 @@ def _typical_row(job: Job, encoder: "Encoder") -> "Row | None":
 
     format = job.data.mix[0] if job.data.mix else job.data
     fixed_system = "{" not in (format.system or "")
-    if format.text is not None or (format.response is not None and fixed_system):
+    if format.text is not None or (format.prompt is not None and fixed_system):
         return None
     if job.training.dataset in C4_SPLITS:
         return Row({"text": ""}, job.training.dataset)

@@ -25,7 +25,10 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
     def step(text: str) -> Step:
         return "best" if text == "best" else int(text)
 
-    about = "the checkpoint to use (default: the latest); 0 is the model before training"
+    about = (
+        "the checkpoint to use (default: the latest, or the best with validation.patience); "
+        "0 is the model before training"
+    )
     parser.add_argument("--step", type=step, metavar="N|best", help=about)
 
 
@@ -37,6 +40,8 @@ def chosen_checkpoint(inputs: Inputs, step: Step) -> catalog.Saved | None:
     folder = RunFolder(inputs.job)
     if step == 0 and 0 not in catalog.steps_in(folder.checkpoints):
         return None
+    if step is None and inputs.job.validation.patience and catalog.best_in(folder.checkpoints):
+        step = "best"  # That is the step which the run itself exports.
     saved = catalog.find(folder.checkpoints, step)
     if saved is None:
         if folder.result.exists() or any(record["step"] for record in folder.logged_steps()):
@@ -55,7 +60,8 @@ def chosen_checkpoint(inputs: Inputs, step: Step) -> catalog.Saved | None:
             f"{saved.path} was not trained on this job's model:\n{lines}Use the run's own "
             f"settings, which are in {folder.job_file}."
         )
-    if step == "best" and not saved.progress["job"]["checkpoint"]["keep_best"]:
+    old = saved.progress["job"]
+    if step == "best" and not (old["checkpoint"]["keep_best"] or old["validation"].get("patience")):
         _refuse_if_best_was_not_kept(folder, saved)
     log.info("Using %s", saved.path)
     return saved

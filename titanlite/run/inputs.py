@@ -19,8 +19,8 @@ NO_DROPOUT = ("dpo", "simpo", "orpo", "kto", "reward")
 
 def score_labels(job: Job) -> list[str] | None:
     """The names of the score head's outputs, or None if the job trains a language head."""
-    if job.objective.name == "classify":  # Until the data has been read, assume two classes.
-        return getattr(job.data, "labels", None) or unnamed_labels(2)
+    if job.objective.name == "classify":
+        return job.objective.labels
     return ["reward"] if job.objective.name == "reward" else None
 
 

@@ -9,19 +9,20 @@ from pathlib import Path
 
 from titanlite.config.defaults import adapter_settings
 from titanlite.config.schema import PROJECTIONS, Job
+from titanlite.data.task import with_labels
 from titanlite.errors import JobError
 from titanlite.files import read_json
 from titanlite.models.architecture import EMBEDDING, Architecture
 from titanlite.models.parameters import TOKEN_UPDATES, adaptable_modules, is_target, parameters
 from titanlite.models.peft import adapted_modules, check_adapter
-from titanlite.models.read_config import read_architecture
+from titanlite.models.read_config import read_architecture, unnamed_labels
 from titanlite.models.source import ModelSource, open_model
 from titanlite.models.vocabulary import open_tokenizer
 from titanlite.run.checkpoints import catalog
 from titanlite.run.checkpoints.catalog import Saved
 from titanlite.run.choose_checkpoint import initial_checkpoint
 from titanlite.run.folder import RunFolder
-from titanlite.run.inputs import Inputs
+from titanlite.run.inputs import Inputs, inherited_labels
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def open_inputs(job: Job) -> Inputs:
         job = job.updated(lora={"targets": source.architecture.projections})
     if source.pretrained or source.architecture.learned_positions:
         job = _within_context(job, source.architecture, saved)
-    job = _with_known_labels(job, source, saved)
+    job = _with_labels(job, source, saved)
     source, tokenizer, new_ids = open_tokenizer(source, job.model, job.lora.adapter)
 
     inputs = Inputs(job, source, tokenizer, resumes)
@@ -105,8 +106,25 @@ def _mention_attention_dropout(model: Architecture) -> None:
         )
 
 
-def _with_known_labels(job: Job, source: ModelSource, saved: Saved | None) -> Job:
-    return job
+def _with_labels(job: Job, source: ModelSource, saved: Saved | None) -> Job:
+    """Settle a classifier's labels. Unless the job lists them, they are those of its checkpoint,
+    else those of the classifier that it starts from, else those of the training rows."""
+    if saved:
+        labels = saved.progress["job"].get("objective", {}).get("labels")
+        inherited = source.architecture.score_labels  # The adapter may have been deleted since.
+    else:
+        labels = inherited = inherited_labels(job, source)
+    if inherited and job.objective.name not in ("classify", "reward"):
+        raise JobError(
+            f"{job.lora.adapter or source.pretrained or job.model.flavor} has a score head, so it "
+            "cannot be trained to write text. Set objective.name = "
+            f'"{"classify" if inherited[1:] else "reward"}", or start from a language model.'
+        )
+    if job.objective.name != "classify":
+        return job
+    if labels and len(labels) > 1 and (saved or labels != unnamed_labels(len(labels))):
+        job = job.filled(objective={"labels": labels})
+    return with_labels(job)
 
 
 def _within_context(job: Job, model: Architecture, saved: Saved | None) -> Job:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from titanlite.config.objectives import is_users_own, stated_name
 from titanlite.config.schema import DataFormat
 from titanlite.data.examples.encoder import Encoder
+from titanlite.data.task import encoder_for
 from titanlite.files import read_json
 from titanlite.run.inputs import Inputs
 
@@ -19,8 +21,11 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def encoders(inputs: Inputs) -> list[Encoder]:
     """An encoder for each training set. No data is read."""
-    size = inputs.architecture.vocab_size
-    return [Encoder(format, inputs.tokenizer, size) for format in _formats(inputs)]
+    job, model = inputs.job, inputs.architecture
+    if is_users_own(job.objective.name or ""):  # Only its rows could say what it is trained on.
+        job = job.updated(objective={"name": stated_name(job.updated(objective={"name": None}))})
+    limits = model.vocab_size, model.learned_positions
+    return [encoder_for(job, format, inputs.tokenizer, *limits) for format in _formats(inputs)]
 
 
 def _formats(inputs: Inputs) -> Sequence[DataFormat]:
@@ -53,7 +58,7 @@ def pad_token(inputs: Inputs) -> str:
     endings = {
         id for token, id in tokenizer.added.items() if any(token in (t or "") for t in texts)
     }
-    if inputs.job.objective.name != "classify" or None in texts:  # These end with a stop token.
+    if inputs.job.objective.name == "reward":  # A classifier's text gets no stop token.
         endings |= {tokenizer.eos_id, *(id for each in encoders(inputs) for id in each.stop_ids)}
     usable = {token for token, id in vocabulary.items() if id not in endings}
     # GPT-2 has no special token but its EOS. A new token would not fit the base of an adapter, so
