@@ -74,7 +74,7 @@ def test_the_shared_case_is_a_tree_on_a_gpu_and_its_reference_is_not(inputs, mon
 
     assert len(shares) == STEPS and max(shares) < 1
     assert errors_of(run, unshared, inputs).within(TOLERANCES["float32"])
-    last = read_metrics(unshared / "metrics.jsonl")[-1]
+    *_, last = read_metrics(unshared / "metrics.jsonl")
     assert last["computed_tokens"] == last["tokens"]
 
 
