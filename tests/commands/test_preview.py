@@ -81,3 +81,20 @@ def test_a_file_name_cannot_steer_the_terminal_and_unread_rows_are_reported(prev
     assert r"\x1b[2J.jsonl, line 2: 4 tokens" in out
     assert "left out 1 row with no answer" in err
     assert "fields not read: 'url'" in err
+
+
+def test_a_pair_is_shown_as_its_two_examples(preview, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Q", "chosen": "a", "rejected": "b"}')
+    assert json.loads(preview("--json")[1]) == {
+        name: {"input_ids": [256, ord("Q"), token, 257], "labels": [-100, -100, token, 257]}
+        for name, token in (("chosen", ord("a")), ("rejected", ord("b")))
+    }
+    assert "rows.jsonl, line 1, rejected: 4 tokens, 2 ⟦trained⟧" in preview()[1]
+
+
+def test_a_classifiers_text_is_shown_with_its_label(preview, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "ab", "label": "y"}\n{"text": "c", "label": 0}')
+    options = "--objective.name", "classify", "--rows", "1"
+    shown = json.loads(preview(*options, "--json")[1])
+    assert shown == {"input_ids": [256, *b"ab"], "labels": [-100, -100, 1], "label": "y"}
+    assert 'line 1: 3 tokens, 1 ⟦scored⟧, label "y"' in preview(*options)[1]

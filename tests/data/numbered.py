@@ -39,9 +39,9 @@ def job_for(dataset=None, seq_len=64, training=(), **sections):
     return job_from({"model": model, "training": training, **sections})
 
 
-def corpus_for(*args, **sections):
+def corpus_for(*args, positions=None, **sections):
     tokenizer = load_tokenizer("bytes")
-    return open_corpus(job_for(*args, **sections), tokenizer, tokenizer.vocab_size)
+    return open_corpus(job_for(*args, **sections), tokenizer, tokenizer.vocab_size, positions)
 
 
 def take(corpus, steps, size, rank=0, ranks=1, position=None):

@@ -1,6 +1,6 @@
 """What the training rows decide: the objective, if the job names none, and a classifier's classes.
 
-Both are found before anything is tokenized, and are kept in the cache.
+Both are found before anything is tokenized.
 """
 
 import re
@@ -114,7 +114,11 @@ def _first_rows(job: Job, sources: Sequence[Source] | None) -> tuple[bool, str]:
     """Whether any set starts with a pair, and the place of a true-or-false label, if one does."""
     if job.training.dataset in C4_SPLITS:  # This is known without the network.
         return False, ""
-    found = [_remembered("first rows", s, _first_row) for s in sources or training_sources(job)]
+    # A Hub set's answer is kept for a run without a network. A local file need not be hashed.
+    found = [
+        _remembered("first rows", source, _first_row) if source.commit else _first_row(source)
+        for source in sources or training_sources(job)
+    ]
     return any(pair for pair, _ in found), next((where for _, where in found if where), "")
 
 

@@ -217,7 +217,7 @@ def test_what_training_on_text_cannot_express_is_refused_by_name(row, message, p
     ],
 )
 def test_the_job_suggested_for_pairs_trains_the_chosen_answer(row, pair, tmp_path):
-    with pytest.raises(JobError, match='objective.name = "dpo"') as caught:
+    with pytest.raises(JobError, match='= "dpo"') as caught:
         pair.example(**row)
     advised = Pair(tmp_path, **tomli.loads(str(caught.value).split("\n\n")[1])["data"])
     assert advised.shown(**row) == ["<s>Capital?⟦Oslo.</s>⟧"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from titanlite.config.schema import DataFormat
 from titanlite.data.examples import shapes
-from titanlite.data.examples.columns import RowError, as_text, column_names, usual_names
+from titanlite.data.examples.columns import RowError, as_text, column_names, is_blank, usual_names
 from titanlite.data.examples.shapes import Document, ShapeReader
 
 _LABEL_COLUMNS = ("label", "labels")
@@ -28,6 +28,11 @@ class ClassReader(ShapeReader):
             return Document(self._templates["text"].render(values))
         if "text" not in cells:
             raise _missing(values, "text")
+        if not is_blank(cells.get("text_pair")):
+            raise RowError(
+                "the row has two texts. Say in the job file how to join them, as in:\n\n[data]\n"
+                'text = "{{ text }}\\n{{ text_pair }}"'
+            )
         return Document(shapes.prose(cells, "text"))
 
     def label(self, values: dict[str, Any]) -> str:

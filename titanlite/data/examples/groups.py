@@ -29,6 +29,7 @@ from titanlite.data.reading.rows import Row
 from titanlite.data.tokenizers.tokenizer import Tokenizer
 
 MOST_LABELS_SHOWN = 20
+IDENTICAL = "the chosen and the rejected answer are identical"
 
 
 class _UnusableRowError(Exception):
@@ -82,7 +83,7 @@ class GroupEncoder(Encoder):
         kept = []
         for number, (examples, value) in groups.items():
             if _are_equal(examples):
-                unusable[number] = "the chosen and the rejected answer are identical"
+                unusable[number] = IDENTICAL
             elif fitting := self._fitting(examples, rows[number].where, counted):
                 kept.append(_Members(fitting, value))
         if unusable:
@@ -124,6 +125,8 @@ class GroupEncoder(Encoder):
             return [Draft(text, None, needs_bos_and_eos=True)], self._class_number(label)
         answers, value = self._preferences.judged(values, unread)
         tally.unprompted += self._has_empty_prompt(answers[0])
+        if answers[1:] == answers[:1]:
+            raise _UnusableRowError(IDENTICAL)
         drafts, names = [], ["chosen answer", "rejected answer"] if answers[1:] else ["answer"]
         for name, answer in zip(names, answers, strict=True):
             if (draft := self._answer_draft(answer, unread)) is None:

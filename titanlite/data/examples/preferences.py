@@ -27,6 +27,7 @@ _CHOSEN_COLUMNS = (
 _ANSWER_COLUMNS = ("completion", "response", "output", "answer")
 _PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "problem", "input")
 _VERDICTS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
+LONGEST_WORD = 40
 
 Text = str | list[Any]
 """A prompt or an answer: plain text, or a list of messages."""
@@ -138,6 +139,12 @@ class PreferenceReader(ShapeReader):
         if name == "instruction":
             cells.read |= {"input", "context"}
             return shapes.instruction_of(cells.all)
+        others = [n for n in ("input", "context") if n != name and not is_blank(cells.all.get(n))]
+        if name not in (None, "prompt") and others:
+            raise RowError(
+                f"both `{name}` and `{others[0]}` may belong to the prompt. Say how in "
+                "data.prompt, and name the answers' columns in the other templates of [data]."
+            )
         return cells.text(name) if name else None
 
     def _separated(
@@ -163,9 +170,7 @@ class PreferenceReader(ShapeReader):
                 before = before[:-1]
             return before + whole[0][:shared], rest
         if prompt is not None:
-            if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1:] == answers[0]:
-                return prompt[:-1], answers  # The conversation repeats the chosen answer.
-            return prompt, answers
+            return _without_answer(prompt, answers[0]), answers
         texts = [answer for answer in answers if isinstance(answer, str)]
         start = _common_start(texts) if len(texts) > 1 else 0
         needs_prompt = self._task.objective != "reward" and all(map(str.strip, texts))
@@ -229,10 +234,23 @@ def _role(turn: Any) -> str:
     return read_conversation([turn]).messages[0]["role"]
 
 
+def _without_answer(prompt: Text, answer: Text) -> Text:
+    """Some sets repeat the chosen answer at the end of the conversation that is their prompt."""
+    if isinstance(prompt, str) or not prompt or _role(prompt[-1]) != "assistant":
+        return prompt
+    if answer in ("", prompt[-1:], read_conversation(prompt[-1:]).messages[0]["content"]):
+        return prompt[:-1]
+    raise RowError(
+        "the prompt ends with a message of the assistant, and the answer would follow as a second "
+        "one. Move that message into the answers, or remove it."
+    )
+
+
 def _common_start(texts: list[str]) -> int:
-    """The length of the start that the texts share, without a word that they end differently."""
+    """The length of the start that the texts share, up to the white space before its last word.
+
+    `A: Sure` and `A: Sorry` share `A:`. Text without spaces is split where it first differs.
+    """
     common = os.path.commonprefix(texts)  # noqa: RUF071 (it compares characters)
-    if all(not text[len(common) : len(common) + 1].strip() for text in texts):
-        return len(common)
-    words = common.rsplit(None, 1)
-    return len(common.rstrip() if common[-1:].isspace() or len(words) < 2 else words[0])
+    last_word = re.compile(r"\s+\S*\Z").search(common, max(0, len(common) - LONGEST_WORD))
+    return last_word.start() if last_word else len(common)

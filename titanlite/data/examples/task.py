@@ -41,7 +41,7 @@ class Task(NamedTuple):
             "verdicts": "For KTO, a row's length counts its prompt twice. ",
         }
         return counted.get(self.kind, "") + (
-            f"Set training.seq_len = {length} to hold them all, or data.truncate = true."
+            f"Set training.seq_len = {length} to hold it, or data.truncate = true."
         )
 
 
