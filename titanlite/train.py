@@ -50,10 +50,12 @@ def train(job: Job) -> int:
 
 
 def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
+    from titanlite.run.reference import score_reference
     from titanlite.run.trainer import Trainer
 
     trainer = Trainer(run.setup.inputs, device)
     trainer.load(run.saved, with_optimizer=True)
+    score_reference(trainer, run.setup, run.saved, run.progress.position)
     with stop:
         fault = _loop(run, trainer, stop)
         if run.finished:
@@ -70,7 +72,7 @@ def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
 
 
 def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:
-    """Take steps until the last one, a signal to any rank, or an error in the data.
+    """Take steps until the run has finished, any rank gets a signal, or the data has an error.
 
     That error is returned, so that the steps before it are saved.
     """
@@ -110,12 +112,15 @@ def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:
                 score = trainer.validate(corpus)
                 metrics.log_with_validation(record, score)
                 validation_loss = score.loss
+                run.count_validation(score.loss)
 
-            save_is_due = step % job.checkpoint.interval == 0 or step == steps
+            save_is_due = step % job.checkpoint.interval == 0 or run.finished
             if save_is_due or run.checkpoints.is_best(validation_loss):
                 metrics.log_pending()
                 run.save(trainer, validation_loss, last=run.finished)
             run.checkpoints.check()
+            if run.is_out_of_patience:
+                break
 
             if not device.runs_ahead:
                 metrics.log_pending()

@@ -38,6 +38,8 @@ def _take_steps(job: Job) -> None:
         with closing(setup.corpus.batches(*trainer.share, None)) as batches:
             for step in range(1, STEPS + 1):
                 batch = next(batches)
+                if trainer.objective.uses_reference:  # These values are not cached.
+                    trainer.reference.score(trainer, batch)
                 if job.validation.enable:
                     trainer.evaluate([batch])
                 trainer.train_step(batch, step, job.optimizer.lr)()

@@ -14,14 +14,25 @@ Gather = Callable[[Tensor], Tensor]
 VERY_LARGE = 1e30
 
 
+class TokenScores(NamedTuple):
+    """One value for each token. Only `log_probs` has a gradient."""
+
+    log_probs: Tensor
+    """Of the token's label, or 0 if it is skipped."""
+    correct: Tensor
+    """Whether the label is the likeliest token."""
+    entropy: Tensor
+    """Of the model's distribution over the next token."""
+
+
 def _alone(part: Tensor) -> Tensor:
     return part[None]
 
 
 def _score_chunk(
-    logits: Tensor, labels: Tensor, first_id: int, gather: Gather, training: bool
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether its label is the likeliest token.
+    logits: Tensor, labels: Tensor, first_id: int, gather: Gather, entropy: bool, training: bool
+) -> list[Tensor]:
+    """Each token's loss, whether its label is the likeliest token and, if asked, its entropy.
 
     In training, `logits` is overwritten with the gradient of the summed loss.
     """
@@ -34,11 +45,18 @@ def _score_chunk(
     index = local.clamp(0, vocabulary - 1)[:, None]
 
     top = wide.amax(-1, keepdim=True)  # Written this way, both sums compile to one pass.
-    log_total = (wide - top).exp_().sum(-1, keepdim=True).log() + top
+    exps = (wide - top).exp_()
+    total = exps.sum(-1, keepdim=True)
     picked = wide.gather(1, index)[:, 0]
-    parts = gather(torch.stack([top[:, 0], log_total[:, 0], torch.where(owned, picked, 0.0)]))
+    mine = [top[:, 0], (total.log() + top)[:, 0], torch.where(owned, picked, 0.0)]
+    if entropy:  # The entropy is the log of the total, less the expected logit.
+        mine.append(exps.mul_(wide).sum(-1) / total[:, 0])
+    del exps
+    parts = gather(torch.stack(mine))
     log_total, target = parts[:, 1].logsumexp(0), parts[:, 2].sum(0)
-    losses, hits = torch.where(trained, log_total - target, 0.0), target >= parts[:, 0].amax(0)
+    results = [torch.where(trained, log_total - target, 0.0), target >= parts[:, 0].amax(0)]
+    if entropy:
+        results.append(log_total - ((parts[:, 1] - log_total).exp() * parts[:, 3]).sum(0))
     if training:
         # The gradient is the softmax, less one at the label. A skipped token's is all zeros.
         softmax = wide.sub_(torch.where(trained, log_total, VERY_LARGE)[:, None]).exp_()
@@ -48,7 +66,7 @@ def _score_chunk(
             logits.copy_(softmax + torch.where(ids == index, at_label, 0.0))
         else:
             logits.copy_(softmax.scatter_add_(1, index, at_label))
-    return losses, hits
+    return results
 
 
 class CrossEntropy:
@@ -88,10 +106,10 @@ class CrossEntropy:
         labels: Tensor,
         first_id: int = 0,
         gather: Gather = _alone,
-    ) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability, or 0 if it is skipped, and whether it is the likeliest."""
-        training = torch.is_grad_enabled()
-        return _LogProbs.apply(_Pass(self, labels, first_id, gather), training, *inputs, *weights)
+    ) -> TokenScores:
+        """Each label's log-probability, of which the loss may be any function."""
+        scoring = _Pass(self, labels, first_id, gather, entropy=True)
+        return TokenScores(*_LogProbs.apply(scoring, torch.is_grad_enabled(), *inputs, *weights))
 
 
 class _Pass(NamedTuple):
@@ -101,11 +119,12 @@ class _Pass(NamedTuple):
     labels: Tensor
     first_id: int
     gather: Gather
+    entropy: bool = False
 
     def run(
         self, factors: Sequence[Tensor], with_gradients: bool, scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-        """Each token's loss, whether it is right, and each factor's gradient for the summed loss.
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """What `_score_chunk` gives for each token, and each factor's gradient for the summed loss.
 
         With `scales`, the gradients are for the sum of each token's loss times its scale.
         """
@@ -119,7 +138,7 @@ class _Pass(NamedTuple):
             logits = sum_of_products(chunks, [weight.T for weight in weights])
             # Detached, a slice has no base, so the compiler does not specialize on its offset.
             where = self.labels[tokens].detach(), self.first_id, self.gather
-            results.append(self.kernel.score_chunk(logits, *where, with_gradients))
+            results.append(self.kernel.score_chunk(logits, *where, self.entropy, with_gradients))
             if scales is not None:
                 logits.mul_(scales[tokens, None])
             for i, weight in enumerate(weights if with_gradients else []):
@@ -129,8 +148,8 @@ class _Pass(NamedTuple):
                 elif weight.requires_grad:
                     weight_grads[i] = weight_gradient(logits, chunks[i], gradient_sum(weight))
             del logits
-        losses, hits = map(torch.cat, zip(*results, strict=True))
-        return losses, hits, [*map(torch.cat, input_grads), *weight_grads] if with_gradients else []
+        per_token = [torch.cat(parts) for parts in zip(*results, strict=True)]
+        return per_token, [*map(torch.cat, input_grads), *weight_grads] if with_gradients else []
 
 
 class _LogProbs(torch.autograd.Function):
@@ -140,18 +159,18 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, scoring: _Pass, training: bool, *factors: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         frozen = not any(weight.requires_grad for weight in factors[len(factors) // 2 :])
-        losses, hits, ctx.grads = scoring.run(factors, with_gradients=training and frozen)
-        ctx.scoring, ctx.factors = scoring, None if frozen else factors
-        ctx.mark_non_differentiable(hits)
-        return -losses, hits
+        (losses, hits, entropy), ctx.grads = scoring.run(factors, training and frozen)
+        ctx.scoring, ctx.factors = scoring._replace(entropy=False), None if frozen else factors
+        ctx.mark_non_differentiable(hits, entropy)
+        return -losses, hits, entropy
 
     @staticmethod
-    def backward(ctx: Any, scales: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scales: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (grads, factors), ctx.grads, ctx.factors = (ctx.grads, ctx.factors), None, None
         if factors is not None:
-            return None, None, *ctx.scoring.run(factors, True, -scales)[2]
+            return None, None, *ctx.scoring.run(factors, True, -scales)[1]
         return None, None, *(None if g is None else g.mul_(-scales[:, None]) for g in grads)
 
 
@@ -162,7 +181,7 @@ class _SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, scoring: _Pass, training: bool, *factors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        losses, hits, ctx.grads = scoring.run(factors, with_gradients=training)
+        (losses, hits), ctx.grads = scoring.run(factors, with_gradients=training)
         ctx.added = any(gradient_sum(factor) is not None for factor in factors)
         ctx.mark_non_differentiable(hits)
         return losses.sum(), hits

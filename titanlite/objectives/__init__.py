@@ -1,41 +1,47 @@
-"""What training minimizes. Each file here but `base.py` is an objective, named as the file is."""
+"""What training minimizes. Each built-in objective is one file here, named as the objective is."""
 
-import importlib
 import pkgutil
+import sys
 from typing import TYPE_CHECKING
 
+from titanlite.config import schema
 from titanlite.errors import JobError
 
 if TYPE_CHECKING:
     from titanlite.objectives.base import Objective
 
+BUILT_IN = {
+    "next_token": "next_token:NextToken",
+    "dpo": "dpo:Dpo",
+    "simpo": "simpo:Simpo",
+    "orpo": "orpo:Orpo",
+    "kto": "kto:Kto",
+    "classify": "classify:Classify",
+    "reward": "reward:Reward",
+}
 
-def objective_named(name: str) -> "type[Objective]":
-    """The class for `objective.name`: a file of this package, or the user's `module:Class`."""
+
+def open_objective(settings: schema.Objective) -> "Objective":
+    """The objective that the job names: a built-in one, or the user's `module:Class`."""
     from titanlite.objectives.base import Objective
 
-    built_in = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
-    if name in built_in:
-        module = importlib.import_module(f"{__name__}.{name}")
-        return next(
-            value
-            for value in vars(module).values()
-            if getattr(value, "__module__", None) == module.__name__
-            and isinstance(value, type)
-            and issubclass(value, Objective)
-        )
+    name = settings.name
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}")(settings)
     if ":" not in name:
         raise JobError(
-            f"objective.name = {name!r} is not known. Use {', '.join(built_in)}, or module:Class "
+            f"objective.name = {name!r} is not known. Use {', '.join(BUILT_IN)}, or module:Class "
             "for one of your own."
         )
+    # The empty string stands for the working folder. Installed packages keep their priority.
+    sys.path += [f for f in (settings.folder, "") if f is not None and f not in sys.path]
     try:
         found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise JobError(
-            f"objective.name = {name!r} cannot be imported: {error}. The module must be installed, "
-            "or in a folder on $PYTHONPATH."
+            f"objective.name = {name!r} cannot be imported: {error}. The module must be beside the "
+            "job file, in the working folder, or installed."
         ) from None
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise JobError(f"objective.name = {name!r} must subclass {Objective.__module__}.Objective.")
-    return found
+    return found(settings)

@@ -1,10 +1,13 @@
 """The cross-entropy of each trained token: pretraining and supervised fine-tuning."""
 
-from titanlite.models.decoder import Head, MicroBatch
+from titanlite.models.decoder import Head
 from titanlite.objectives.base import Objective, Sums
+from titanlite.objectives.targets import Targets
 
 
 class NextToken(Objective):
-    def __call__(self, head: Head, batch: MicroBatch) -> Sums:
-        loss, correct = head.cross_entropy(batch.labels)
-        return Sums(loss, (batch.labels >= 0).sum(), correct, {})
+    unit = "tokens"
+
+    def __call__(self, head: Head, targets: Targets) -> Sums:
+        loss, correct = head.cross_entropy(targets.labels)
+        return Sums(loss, (targets.labels >= 0).sum(), correct=correct)

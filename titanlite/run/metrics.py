@@ -28,6 +28,8 @@ class Progress:
     position: dict[str, Any] = field(default_factory=dict)
     computed_tokens: int = 0
     """`tokens`, less those that a shared prefix has saved."""
+    validations_without_gain: int = 0
+    """How many validations have followed the best one."""
 
 
 class Metrics:
@@ -79,13 +81,10 @@ class Metrics:
         self.flops += totals.flops
         seconds, hardware = finished - self.since, self.hardware
         speed, work = self.tokens / seconds, self.flops / seconds / hardware.count
-        means = {
-            name: total / totals.items if totals.items else None
-            for name, total in {"loss": totals.loss, **totals.metrics}.items()
-        }
         record = {
             "step": step,
-            **means,
+            "loss": totals.loss / totals.items if totals.items else None,
+            **totals.metrics,
             "grad_norm": totals.grad_norm,
             "lr": lr,
             "tokens": self.progress.tokens,

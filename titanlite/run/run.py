@@ -37,7 +37,8 @@ class Run:
         if self.saved:
             # Release 0.1.0 computed every token, and did not count them apart.
             stored = {"computed_tokens": self.saved.progress["tokens"]} | self.saved.progress
-            self.progress = Progress(*(stored[key.name] for key in fields(Progress)))
+            names = stored.keys() & {key.name for key in fields(Progress)}
+            self.progress = Progress(**{name: stored[name] for name in names})
             compare = setup.corpus.compare
             self.upgraded = changed_by_upgrade(self.job, setup.identity, self.saved, compare)
         if "data" in self.upgraded:
@@ -54,7 +55,21 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self.progress.step >= self.job.training.steps
+        return self.progress.step >= self.job.training.steps or self.is_out_of_patience
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self.job.validation.patience
+        return patience is not None and self.progress.validations_without_gain >= patience
+
+    def count_validation(self, loss: float) -> None:
+        """Call this before the step is saved, which makes its loss the one to beat."""
+        if self.job.validation.patience is None:
+            return
+        count = 0 if self.checkpoints.is_best(loss) else self.progress.validations_without_gain + 1
+        self.progress.validations_without_gain = count
+        if self.is_out_of_patience:
+            log.info("Stopping: the validation loss has not improved in %d validations.", count)
 
     def announce(self) -> None:
         """Make the last checks, write `job.toml` and show the summary."""
@@ -94,7 +109,7 @@ class Run:
         self.saved_step = step
 
     def export_final(self) -> None:
-        """Wait for the last save, and export it unless that has been done."""
+        """Wait for the last save, and export it (or with `validation.patience`, the best one)."""
         self.checkpoints.wait()
         # The other ranks stay, because a launcher may stop all ranks once one has exited.
         self.peers.on_leader_without_timeout(self._export)
@@ -105,7 +120,8 @@ class Run:
         scored = [part.fingerprint for part in corpus.validation]
         return {
             "job": self.job.model_dump(mode="json"),
-            "identity": self.setup.identity,
+            # The weights that the run started from may have been deleted since.
+            "identity": earlier.get("identity", {}) | self.setup.identity,
             "run_folder": str(self.folder.path.resolve()),
             "reading_version": READING_VERSION,
             "data_files": corpus.files_fingerprint,
@@ -115,6 +131,9 @@ class Run:
 
     def _export(self) -> None:
         saved = catalog.find(self.folder.checkpoints)
+        if self.job.validation.patience and catalog.best_in(self.folder.checkpoints):
+            saved = catalog.find(self.folder.checkpoints, "best")
+            log.info("The validation loss was lowest at step %d.", saved and saved.step)
         if saved and self.job.checkpoint.enable and not is_exported(self.setup.inputs, saved):
             for folder in export(self.setup.inputs, saved):
                 log.info("Wrote %s", folder)

@@ -19,7 +19,7 @@ from titanlite.data.corpus import Corpus, open_corpus
 from titanlite.errors import JobError, RunError
 from titanlite.launch.ranks import Rank, find_rank
 from titanlite.models.source import base_fingerprint
-from titanlite.objectives import objective_named
+from titanlite.objectives import open_objective
 from titanlite.parallel.peers import Peers
 from titanlite.planning.choose import Plan, make_plan
 from titanlite.planning.layouts import check_layout
@@ -78,8 +78,7 @@ def out_of_memory_error(plan: Plan) -> RunError:
 def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
     """The cheap checks come first, then the data, and the download of the weights last."""
     hardware = with_measured_rates(find_hardware(written, rank=rank))
-    if written.objective.name:
-        objective_named(written.objective.name)
+    open_objective(written.objective)
     inputs = open_inputs(written)
     job, model = for_trainium(inputs.job, hardware), inputs.architecture
     check_layout(job.parallelism, model, hardware)

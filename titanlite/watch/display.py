@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 TRAINING = {
     "loss": "loss {:.4f}",
+    "rewards/accuracies": "reward accuracy {:.0%}",
     "grad_norm": "grad norm {:.3g}",
     "lr": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -21,6 +22,7 @@ TRAINING = {
 VALIDATION = {
     "validation_loss": "validation loss {:.4f}",
     "validation_accuracy": "accuracy {:.1%}",
+    "validation_rewards/accuracies": "reward accuracy {:.1%}",
 }
 
 

@@ -44,7 +44,7 @@ def identity(job: Job, architecture: Architecture, **fingerprints: str | None) -
         "data": {"shuffle", "isolate_documents", "truncate"},
         "validation": {"holdout"},
         "lora": {"rank", "alpha", "dropout"} if job.lora.enabled else {"rank"},
-        "objective": True,
+        "objective": set(type(job.objective).model_fields) - {"folder"},
         "optimizer": True,
         "lr_scheduler": True,
         "debug": {"seed"},
