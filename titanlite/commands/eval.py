@@ -2,8 +2,9 @@
 
     titanlite eval job.toml --step best
 
-It runs on the job's devices. It prints the loss, the perplexity and the number of tokens scored,
-and for conversations the share of answers in which every token is right.
+It runs on the job's devices, and prints the loss and the objective's metrics. For conversations it
+also gives the share of answers in which every token is right. For a classifier, or answers that
+are labels, it adds the commonest label's share, macro F1, each class and a confusion matrix.
 """
 
 import argparse
@@ -12,9 +13,10 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from titanlite.config.schema import Job
-from titanlite.errors import JobError
+from titanlite.errors import JobError, printable
 from titanlite.launcher import launch
 from titanlite.run.choose_checkpoint import add_step_argument, chosen_checkpoint
 
@@ -38,6 +40,8 @@ def run(job: Job, args: argparse.Namespace) -> int:
 
 
 def _score(job: Job, args: argparse.Namespace) -> None:
+    from titanlite.run.label_scores import label_scores
+    from titanlite.run.reference import score_reference
     from titanlite.run.setup import on_device
     from titanlite.run.trainer import Trainer
 
@@ -45,15 +49,43 @@ def _score(job: Job, args: argparse.Namespace) -> None:
         saved = chosen_checkpoint(setup.inputs, args.step)
         trainer = Trainer(setup.inputs, device)
         trainer.load(saved)
+        score_reference(trainer, setup, saved)
         score = trainer.validate(setup.corpus)
+        labels = label_scores(trainer, setup.corpus)
     if device.rank.rank:
         return
-    perplexity = math.exp(min(score.loss, 700))
-    result = {"loss": score.loss, "perplexity": perplexity, "tokens": score.items, **score.metrics}
+    unit = trainer.objective.unit
+    result: dict[str, Any] = {"loss": score.loss}
+    if unit == "tokens":
+        result["perplexity"] = math.exp(min(score.loss, 700))
+    result |= {unit: score.items, **score.metrics}
     if score.accuracy is not None:
         result["accuracy"] = score.accuracy
-    lines = (f"{name:12}{round(value, 4):,}" for name, value in result.items())
-    print(json.dumps(result) if args.json else "\n".join(lines))
+    result |= labels
+    print(json.dumps(result) if args.json else _as_text(result))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    figures = {name: value for name, value in result.items() if isinstance(value, int | float)}
+    width = max(map(len, figures)) + 2
+    text = "\n".join(f"{name:{width}}{round(value, 4):,}" for name, value in figures.items())
+    if "per_class" in result:
+        text += "\n\n" + _table("class", result["per_class"])
+        text += "\n\n" + _table("true \\ predicted", result["confusion"])
+    return text
+
+
+def _table(corner: str, rows: dict[str, dict[str, float]]) -> str:
+    cells = [[corner, *next(iter(rows.values()))]]
+    for name, row in rows.items():
+        cells.append(
+            [name, *(f"{v:,}" if isinstance(v, int) else f"{v:.3f}" for v in row.values())]
+        )
+    cells = [[printable(cell) for cell in line] for line in cells]
+    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, values, others)]) for name, *values in cells
+    )
 
 
 @contextmanager

@@ -78,6 +78,8 @@ class CrossEntropy:
 
     def __init__(self, chunk: int) -> None:
         self.chunk, self.score_chunk = chunk, _score_chunk
+        self.awaiting_backward = 0
+        """How many losses have added to the head's gradient, and not yet been backpropagated."""
 
     def compile(self, compiler: Callable[[Any], Any]) -> None:
         """Fuse the passes over a chunk's logits. The loop over chunks stays in Python."""
@@ -183,6 +185,8 @@ class _SummedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         (losses, hits), ctx.grads = scoring.run(factors, with_gradients=training)
         ctx.added = any(gradient_sum(factor) is not None for factor in factors)
+        ctx.kernel = scoring.kernel
+        ctx.kernel.awaiting_backward += training and ctx.added
         ctx.mark_non_differentiable(hits)
         return losses.sum(), hits
 
@@ -190,6 +194,7 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _hits: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         if ctx.added:  # A NaN reaches the other gradients, so that the step is skipped.
+            ctx.kernel.awaiting_backward -= 1
             unscaled = (scale == 1) | scale.isnan()
             torch._assert_async(unscaled, "The loss was scaled after its gradient was added.")
         return None, None, *(None if grad is None else grad.mul_(scale) for grad in grads)

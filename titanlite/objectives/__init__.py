@@ -26,13 +26,9 @@ def open_objective(settings: schema.Objective) -> "Objective":
     from titanlite.objectives.base import Objective
 
     name = settings.name
+    assert name is not None, "The data decides the objective of a job that names none."
     if name in BUILT_IN:
-        return pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}")(settings)
-    if ":" not in name:
-        raise JobError(
-            f"objective.name = {name!r} is not known. Use {', '.join(BUILT_IN)}, or module:Class "
-            "for one of your own."
-        )
+        return pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}")(**settings.arguments)
     # The empty string stands for the working folder. Installed packages keep their priority.
     sys.path += [f for f in (settings.folder, "") if f is not None and f not in sys.path]
     try:
@@ -44,4 +40,10 @@ def open_objective(settings: schema.Objective) -> "Objective":
         ) from None
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise JobError(f"objective.name = {name!r} must subclass {Objective.__module__}.Objective.")
-    return found(settings)
+    try:
+        return found(**settings.arguments)
+    except TypeError as error:
+        given = ", ".join(settings.arguments) or "none"
+        raise JobError(
+            f"objective.name = {name!r} cannot be made with the job's settings ({given}): {error}."
+        ) from None

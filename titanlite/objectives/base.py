@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from titanlite.config import schema
 from titanlite.models.decoder import Head
 from titanlite.objectives.targets import Targets
 
@@ -35,15 +34,14 @@ class Sums(NamedTuple):
 
 
 class Objective(ABC):
+    """It is made with the job's `[objective]` settings as keyword arguments."""
+
     unit = "items"
     """What `Sums.items` counts, as `titanlite eval` prints it."""
     uses_reference = False
     """Whether it calls `Targets.log_ratios`. The examples are then scored before training."""
     has_baseline = False
     """Whether each row's second example goes to `baseline`, and only its first is trained."""
-
-    def __init__(self, settings: schema.Objective) -> None:
-        self.settings = settings
 
     @abstractmethod
     def __call__(self, head: Head, targets: Targets) -> Sums:

@@ -6,6 +6,7 @@ example is the second of each row.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -15,7 +16,12 @@ from titanlite.objectives.pair_metrics import entropy
 from titanlite.objectives.targets import Targets
 
 
+@dataclass
 class Kto(Objective):
+    beta: float
+    desirable_weight: float
+    undesirable_weight: float
+
     unit = "examples"
     uses_reference = True
     has_baseline = True
@@ -25,19 +31,19 @@ class Kto(Objective):
         return Mean(targets.total(targets.log_ratios(log_probs)[:, 1]), targets.real.sum())
 
     def __call__(self, head: Head, targets: Targets) -> Sums:
-        settings, tokens = self.settings, head.log_probs(targets.labels)
+        tokens = head.log_probs(targets.labels)
         log_probs = targets.per_example(tokens.log_probs)
         ratios, kl = targets.log_ratios(log_probs)[:, 0], targets.baseline.clamp(min=0)
-        good, gains = targets.values > 0, settings.beta * (ratios - kl)
+        good, gains = targets.values > 0, self.beta * (ratios - kl)
         losses = torch.where(
             good,
-            settings.desirable_weight * torch.sigmoid(-gains),
-            settings.undesirable_weight * torch.sigmoid(gains),
+            self.desirable_weight * torch.sigmoid(-gains),
+            self.undesirable_weight * torch.sigmoid(gains),
         )
         rows = targets.real.sum()
         metrics = {"kl": Mean(kl * rows, rows), "entropy": entropy(targets, tokens)}
         for side, members in {"chosen": good.float(), "rejected": (~good).float()}.items():
-            for name, values in {"rewards": settings.beta * ratios, "logps": log_probs[:, 0]}.items():
+            for name, values in {"rewards": self.beta * ratios, "logps": log_probs[:, 0]}.items():
                 total = targets.total(values * members)
                 metrics[f"{name}/{side}"] = Mean(total, targets.total(members))
         return Sums(targets.total(losses), rows, metrics)

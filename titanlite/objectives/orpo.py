@@ -3,6 +3,8 @@
 The first term covers only the answer. TRL's includes the prompt.
 """
 
+from dataclasses import dataclass
+
 import torch.nn.functional as F
 
 from titanlite.models.decoder import Head
@@ -14,7 +16,10 @@ from titanlite.objectives.targets import Targets
 HIGHEST_LOG_PROB = -1e-7
 
 
+@dataclass
 class Orpo(Objective):
+    beta: float
+
     unit = "pairs"
 
     def __call__(self, head: Head, targets: Targets) -> Sums:
@@ -23,10 +28,10 @@ class Orpo(Objective):
         log_odds = means - (-means.clamp(max=HIGHEST_LOG_PROB).expm1()).log()
         gaps = log_odds[:, 0] - log_odds[:, 1]
         nll, ratio = targets.total(-means[:, 0]), targets.total(F.logsigmoid(gaps))
-        metrics = pair_metrics(targets, tokens, means, self.settings.beta * means)
+        metrics = pair_metrics(targets, tokens, means, self.beta * means)
         metrics |= {
             "nll_loss": nll,
             "log_odds_ratio": ratio,
             "log_odds_chosen": targets.total(gaps),
         }
-        return Sums(nll - self.settings.beta * ratio, targets.real.sum(), metrics)
+        return Sums(nll - self.beta * ratio, targets.real.sum(), metrics)

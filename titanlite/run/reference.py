@@ -7,7 +7,7 @@ on the order of the data, and they are cached under the starting weights.
 
 import hashlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,9 @@ class Reference:
                 "run the same command again to resume."
             ) from None
 
-    def score(self, trainer: "Trainer", batch: Batch, before: Any = lambda: None) -> dict[int, float]:
+    def score(
+        self, trainer: "Trainer", batch: Batch, before: Callable[[], None] = lambda: None
+    ) -> dict[int, float]:
         """Score the examples of `batch` that have no value yet, and return all ranks' new values.
 
         `before` is called first if any rank has such an example.
@@ -139,7 +141,7 @@ def _starting_weights(setup: Setup, saved: Saved | None) -> dict[str, Any]:
     """Everything but the example that a reference value depends on."""
     job, stored = setup.job, saved.progress["identity"] if saved else {}
     identity = stored | setup.identity  # What the run started from may have been deleted since.
-    if changed := [key for key in _STARTS if identity.get(key) != stored.get(key, identity.get(key))]:
+    if changed := [key for key in _STARTS if key in stored and identity[key] != stored[key]]:
         raise JobError(
             f"{changed[0]} is not the one that this run started from, which is its reference "
             "model. Name that one again."
@@ -162,7 +164,7 @@ def _hashes(examples: Examples) -> list[int]:
 
 def _read(folder: Path) -> list[tuple[int, float]]:
     """Each save is a cache entry of its own. The values of a damaged one are scored again."""
-    parts: Iterable[Path] = filter(is_intact, sorted(p for p in folder.glob("[!.]*") if p.is_dir()))
+    parts = filter(is_intact, sorted(p for p in folder.glob("[!.]*") if p.is_dir()))
     return [record for part in parts for record in np.fromfile(part / "values", RECORD).tolist()]
 
 

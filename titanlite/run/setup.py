@@ -7,11 +7,12 @@ data and the plan then each give their keys, and `resolve` fills them in.
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from titanlite.backends.choose import find_hardware, open_device
 from titanlite.backends.device import Device
+from titanlite.backends.hardware import Hardware
 from titanlite.backends.trainium.checks import for_trainium
 from titanlite.config.resolved import ResolvedJob, resolve
 from titanlite.config.schema import Job
@@ -107,7 +108,7 @@ def _identity(job: ResolvedJob, inputs: Inputs, corpus: Corpus) -> dict[str, Any
 
 def _shared_plan(plan: Plan, peers: Peers) -> Plan:
     """If the ranks' devices or measured rates differ, all plan for the one with least memory."""
-    devices = [each["hardware"] for each in peers.gather({"hardware": plan.work.hardware})]
+    devices = [Hardware.from_json(each) for each in peers.gather(asdict(plan.work.hardware))]
     if all(hardware == devices[0] for hardware in devices):
         return plan
     return plan.on(min(devices, key=lambda hardware: hardware.memory_gib))

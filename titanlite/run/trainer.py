@@ -13,6 +13,7 @@ from titanlite.backends.device import Device
 from titanlite.data.batch import PADDING, Batch
 from titanlite.data.corpus import Corpus
 from titanlite.data.prefixes import Layout
+from titanlite.errors import JobError
 from titanlite.kernels.float8 import quantize
 from titanlite.kernels.loss import CrossEntropy
 from titanlite.models import float8
@@ -127,13 +128,16 @@ class Trainer:
 
         def wait() -> tuple[StepTotals, float]:
             (loss, items, *metrics, tokens, computed, flops, norm), finished = read()
-            return StepTotals(loss, items, tokens, computed, flops, norm, self._means(metrics)), finished
+            return StepTotals(
+                loss, items, tokens, computed, flops, norm, self._means(metrics)
+            ), finished
 
         return wait
 
     def policy_is_reference(self, step: int) -> bool:
         """Whether this step's own forward pass gives the reference's log-probabilities too."""
-        return step == 1 and not (self.job.lora.enabled and self.job.lora.dropout)
+        drops = self.inputs.architecture.uses_dropout or self.job.lora.dropout
+        return step == 1 and not drops
 
     def examples(self, batch: Batch) -> Examples:
         return Examples(batch, self.device.put, lambda value: self.device.peers.gather(value))
@@ -198,6 +202,11 @@ class Trainer:
             self.engine.begin_micro_batch(last=number == len(layouts))
             sums, _ = self._forward(self.objective, layout, examples)
             self.engine.backward(sums.loss, last=number == len(layouts))
+            if self.loss_kernel.awaiting_backward:
+                raise JobError(
+                    "The objective called head.cross_entropy and left the result out of its loss. "
+                    "To use it only as a metric, call it under torch.no_grad()."
+                )
             parts.append(self._stacked(sums))
             del sums  # XLA would otherwise make each of its tensors an output of the graph.
             self.device.flush()
