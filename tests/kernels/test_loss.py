@@ -59,3 +59,23 @@ def test_a_head_with_a_gradient_sum_gets_its_gradient_there():
     torch.testing.assert_close(weight.gradient_sum, 1 + expected[0])
     with pytest.raises(RuntimeError, match="scaled"):
         (2 * CrossEntropy(8)([x], [weight], labels)[0]).backward()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_any_function_of_the_log_probabilities_has_the_right_gradient(frozen):
+    inputs, weights, labels = case()
+    weights = [weight.requires_grad_(not frozen) for weight in weights]
+    all_log_probs = sum(x @ w.T for x, w in zip(inputs, weights, strict=True)).log_softmax(1)
+    theirs = -F.nll_loss(all_log_probs, labels, reduction="none")
+
+    ours = CrossEntropy(8).log_probs(inputs, weights, labels)
+
+    torch.testing.assert_close(ours.log_probs, theirs)
+    torch.testing.assert_close(ours.entropy, -(all_log_probs.exp() * all_log_probs).sum(1))
+    trained = inputs if frozen else inputs + weights
+    torch.testing.assert_close(
+        torch.autograd.grad(ours.log_probs.sin().sum(), trained),
+        torch.autograd.grad(theirs.sin().sum(), trained),
+        atol=1e-4,
+        rtol=1e-5,
+    )

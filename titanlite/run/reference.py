@@ -97,7 +97,7 @@ def score_reference(
     last_save = time.monotonic()
     with progress("Scoring the reference", count, "batches") as advance:
         for batch in _failing_together(batches, trainer):
-            unsaved |= reference.score(trainer, batch, load_start)
+            unsaved.update(reference.score(trainer, batch, load_start))
             advance(1)
             if peers.any(time.monotonic() - last_save > SECONDS_BETWEEN_SAVES):
                 peers.on_leader(lambda: _write(folder, unsaved))
