@@ -95,7 +95,7 @@ def _loop(run: "Run", trainer: "Trainer", stop: StopRequest) -> JobError | None:
 
         for step in range(start + 1, steps + 1):
             batch, fault = _next_batch(batches)
-            # The hosts wait for each other here, so that slow data cannot time a collective out.
+            # The hosts wait here for every rank's batch, so slow data cannot time a device out.
             if run.peers.any(not batch or (stop.requested and step > start + 1)) or not batch:
                 break
 

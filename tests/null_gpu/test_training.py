@@ -5,6 +5,7 @@ $NULL_GPU_CHECKOUT runs these tests against another checkout of titanlite.
 
 import json
 import os
+import random
 import re
 from dataclasses import dataclass
 
@@ -127,6 +128,37 @@ def test_a_job_runs_steadily_in_the_memory_that_was_planned(name, tmp_path):
     write_job(tmp_path, case)
     report = titanlite("train", tmp_path, *case.overrides.split(), card=case.card, ranks=case.ranks)
     assert_peak_is_near(report, planned_memory(tmp_path, case))
+    assert_steady(report.steps[1:])
+
+
+def test_dpo_with_lora_on_qwen3_8b_runs_steadily_in_24_gib(tmp_path):
+    (tmp_path / "job.toml").write_text(JOB.format(seq_len=4096, batch=4))
+    draw = random.Random(0)
+    with (tmp_path / "pairs.jsonl").open("w") as rows:
+        for number in range(60):  # The byte tokenizer makes a token of each letter.
+            longest = 1000 if number % 2 else 500
+            texts = ("".join(draw.choices("abc", k=draw.randint(400, longest))) for _ in range(3))
+            rows.write(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))))
+            rows.write("\n")
+    overrides = "--training.dataset pairs.jsonl --model.hf_assets_path bytes --lora.rank 16"
+    report = titanlite("train", tmp_path, *overrides.split(), card="4090")
+    assert "Trying one of" not in report.output
+    assert_peak_is_near(report, planned_memory(tmp_path, Case("4090", overrides)))
+    assert report.total["reserved_gib"] < 24
+    assert_steady(report.steps[1:])
+
+
+def test_examples_that_share_a_long_start_need_no_wait_and_no_new_graph(tmp_path):
+    (tmp_path / "job.toml").write_text(JOB.format(seq_len=4096, batch=4))
+    draw = random.Random(0)
+    with (tmp_path / "tokens.jsonl").open("w") as rows:
+        for _ in range(100):
+            own = draw.choices(range(2, 1000), k=draw.randint(10, 400))
+            row = {"input_ids": [1] * 700 + own, "labels": [-100] * 700 + own}
+            rows.write(json.dumps(row) + "\n")
+    report = titanlite("train", tmp_path, "--lora.rank=16", card="4090")
+    last = json.loads((tmp_path / "outputs/job/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["computed_tokens"] < last["tokens"]
     assert_steady(report.steps[1:])
 
 

@@ -1,4 +1,4 @@
-"""Each objective, over several steps, against its formula on Transformers with each example alone."""
+"""Several steps of each objective, against its formula on Transformers with each example alone."""
 
 import copy
 import itertools

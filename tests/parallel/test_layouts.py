@@ -1,9 +1,12 @@
 """Every layout, on real processes over gloo, against one process."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.objectives.rows import FILES, write_inputs
 from tests.parallel.ranks import train_on_ranks
 from tests.tiny import (
     curves,
@@ -14,11 +17,22 @@ from tests.tiny import (
     write_examples,
     write_rows,
 )
+from titanlite.cache import cache_root
 from titanlite.config.load import job_from
 from titanlite.config.schema import PROJECTIONS
 from titanlite.train import train
 
 LORA = {"rank": 3, "targets": [*PROJECTIONS, "embed_tokens", "lm_head"]}
+
+
+def with_objective(name, **settings):
+    return {
+        "model": {"pretrained": "bytes", "hf_assets_path": "bytes"},
+        "training": {"dataset": FILES.get(name, "pairs.jsonl")},
+        "data": {} if name == "classify" else {"chat": False},
+        "objective": {"name": name, **settings},
+    }
+
 
 # The vocabulary of 101 and the global batch of 5 divide by no degree, and TP 4 has 2 KV heads.
 JOBS = {
@@ -30,6 +44,12 @@ JOBS = {
     "shared": {"training": {"dataset": "related.jsonl", "global_batch_size": 12}},
     "muon": {"optimizer": {"name": "Muon"}},
     "muon-lora": {"optimizer": {"name": "Muon"}, "lora": LORA},
+    "gpt2": {"model": {"pretrained": "gpt2-model"}},
+    "gpt2-lora": {"model": {"pretrained": "gpt2-model"}, "lora": {"rank": 3}},
+    "dpo": with_objective("dpo", loss_type=["sigmoid", "sft"]),
+    "kto-lora": with_objective("kto") | {"lora": {"rank": 3}},
+    "classify": with_objective("classify"),
+    "reward": with_objective("reward"),
 }
 SELECTIVE = {"activation_checkpoint": {"mode": "selective", "selective_ac_option": "op"}}
 FULL = {"activation_checkpoint": {"mode": "full"}}
@@ -52,6 +72,8 @@ CASES = [
     ("muon", (1, 1, 4), {}),
     ("muon", (2, 2, 1), {}),
     ("muon-lora", (1, 4, 1), {}),
+    *[(job, (1, 2, 2), {}) for job in ("gpt2", "gpt2-lora", "dpo", "kto-lora", "classify", "reward")],
+    ("dpo", (4, 1, 1), {}),
 ]
 
 
@@ -61,7 +83,8 @@ def name_of(case):
 
 def document(folder, name, job, layout=(1, 1, 1), extra=None):
     sections = JOBS[job] | (extra or {})
-    model = sections.pop("model", {}).get("pretrained", "model")
+    written = sections.pop("model", {})
+    model = written.get("pretrained", "model")
     training = {"global_batch_size": 5, "local_batch_size": 1} | sections.pop("training", {})
     training["dataset"] = str(folder / training.get("dataset", "data.jsonl"))
     degrees = ("data_parallel_replicate", "data_parallel_shard", "tensor_parallel")
@@ -72,7 +95,7 @@ def document(folder, name, job, layout=(1, 1, 1), extra=None):
         **sections | {"parallelism": parallelism | sections.get("parallelism", {})},
         model={"pretrained": None, "flavor": str(folder / "model" / "config.json")}
         if model == "random"
-        else {"pretrained": str(folder / model)},
+        else written | {"pretrained": str(folder / model)},
         training=training,
         validation={"holdout": 0.2, "freq": 2},
     )
@@ -83,11 +106,20 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     reference_model("qwen3", folder / "model")
     reference_model("llama-biased", folder / "llama-biased")
+    reference_model("gpt2", folder / "gpt2-model")
+    write_inputs(folder)
     write_examples(folder / "data.jsonl")
     write_rows(folder / "related.jsonl", related_examples(120, 40, seed=0))
     for job in JOBS:
         assert train(job_from(document(folder, job, job))) == 0
-    train_on_ranks(4, [document(folder, name_of(case), *case) for case in CASES], folder)
+    documents = [document(folder, name_of(case), *case) for case in CASES]
+    # One process's run is also resumed on four, which must then score the reference themselves.
+    resumed = document(folder, "resumed", "dpo", (1, 4, 1))
+    interrupted = document(folder, "resumed", "dpo", extra={"checkpoint": {"interval": 2}})
+    assert train(job_from(interrupted)) == 0
+    shutil.rmtree(folder / "resumed" / "checkpoint" / "step-3")
+    shutil.rmtree(cache_root() / "reference")
+    train_on_ranks(4, [resumed, *documents], folder)
     return folder
 
 
@@ -98,3 +130,8 @@ def test_a_layout_matches_one_process(folder, case):
     assert metrics(spread)[-1]["tokens"] == metrics(alone)[-1]["tokens"]
     ours, theirs = (load_file(next(run.glob("*/*.safetensors"))) for run in (spread, alone))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_dpo_keeps_its_reference_when_it_resumes_under_another_layout(folder):
+    resumed, unbroken = (curves(metrics(folder / name)) for name in ("resumed", "dpo"))
+    assert resumed == pytest.approx(unbroken, abs=1e-4)

@@ -14,7 +14,8 @@ from titanlite.parallel.mesh import Mesh
 
 _NONE = np.zeros(0, np.int64)
 EMPTY = Layout(_NONE, _NONE, _NONE, _NONE, _NONE, np.zeros(0, bool))
-MOSTLY_SCORED = 0.9  # Above this share, picking the scored tokens early saves nothing.
+# If more than this share of the tokens is scored, the last block computes all of them.
+MOSTLY_SCORED = 0.9
 
 
 class OnDevice(NamedTuple):
@@ -37,16 +38,16 @@ class MicroBatcher:
         self.windows, self.mesh, self.device = windows, mesh, device
 
     def lay_out(self, batch: Batch) -> list[Layout]:
-        """How to compute the batch. This never changes which examples it holds."""
+        """Cut this rank's sequences into micro-batches, sharing prefixes where that saves work."""
         fixed = self.device.fixed_shapes
         layouts = prefixes.packed(batch, self.size, keep_padding=fixed)
         if not self.shares:
             return layouts
         layouts = [layout for layout in layouts if layout.real.any()]
-        # With a span, a GPU has chosen an attention kernel that takes no branches.
+        # If all examples have one length, a GPU uses causal attention, which cannot follow a tree.
         if not (fixed and batch.span):
             trees = prefixes.shared(batch, self.size * self.seq_len)
-            # With fixed shapes, only a whole micro-batch can be saved.
+            # With fixed shapes, sharing saves time only if it leaves fewer micro-batches.
             if trees and (not fixed or len(trees) < len(layouts)):
                 layouts = trees
         count = max(1, len(layouts))

@@ -127,8 +127,8 @@ def _check_agreement(settings: list[dict[str, Any]]) -> None:
 
 
 def _check_fit(plan: Plan) -> None:
-    """A near miss may be the estimate's fault, and is tried, except where trying costs a compile
-    of many minutes or would pass the user's own limit."""
+    """Refuse a job that does not fit. One that is just over is tried, as the estimate may be wrong,
+    unless it is over `job.memory_gib` or on Trainium, where compiling takes many minutes."""
     if plan.fits:
         return
     hardware, message = plan.work.hardware, f"The job does not fit. {plan.advice()}"

@@ -73,7 +73,7 @@ class Trainer:
         compiled = job.compile.components if job.compile.enable else []
         compiler = device.compile if "model" in compiled else None
         in_float8 = float8.convert(self.model, job, device.torch) if job.model.converters else []
-        self.cast_ahead = in_float8 if self.mesh.shards == 1 else []
+        self.prequantized = in_float8 if self.mesh.shards == 1 else []
         self.quantize = compiler(quantize) if compiler else quantize
         wrap_blocks(self.model, job.activation_checkpoint, compiler, device.recompute)
         self.engine = device.engine(self.model, self.mesh, job)
@@ -108,7 +108,7 @@ class Trainer:
         with self.device.watching("loading"):
             self.engine.refresh()
             self.device.flush()
-        float8.quantize_weights(self.cast_ahead, self.quantize)
+        float8.quantize_weights(self.prequantized, self.quantize)
 
     def train_step(self, batch: Batch, step: int, lr: float) -> PendingStep:
         """Queue a step on the device, without waiting for it."""
@@ -122,7 +122,7 @@ class Trainer:
             tokens, computed = (batch.examples != PADDING).sum(), sum(e.real.sum() for e in layouts)
             work = np.array([tokens, computed, sum(map(self.flops, layouts))], np.float32)
             totals = self.engine.clip_and_update(lr, torch.cat([sums, self.device.put(work)]))
-            float8.quantize_weights(self.cast_ahead, self.quantize)
+            float8.quantize_weights(self.prequantized, self.quantize)
             self.device.flush()
             read = self.device.read(totals)
 
