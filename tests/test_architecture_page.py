@@ -68,7 +68,7 @@ def test_the_new_objective_has_the_loss_and_gradient_of_plain_pytorch(tmp_path, 
     model = reference_model("llama2", tmp_path / "model")
     rows = write_examples(tmp_path / "data.jsonl")
 
-    (line,) = trained(tmp_path, objective={"name": "focal"}, training={"steps": 1})
+    (line,) = trained(tmp_path, objective={"name": f"{module}:Focal"}, training={"steps": 1})
 
     del sys.modules[module]
     losses = []

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from titanlite.config.schema import Lora
 from titanlite.kernels.attention import Attend
-from titanlite.kernels.loss import CrossEntropy
+from titanlite.kernels.loss import CrossEntropy, TokenScores
 from titanlite.kernels.matmul import sum_of_products
 from titanlite.kernels.projection import Map, project
 from titanlite.models.architecture import HEAD, SCORE, Architecture
@@ -154,8 +154,8 @@ class Head:
         """
         return self.kernel(*self.model.logit_factors(self.hidden), labels, *self._vocabulary)
 
-    def log_probs(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability (0 if it is skipped), and whether it is the likeliest."""
+    def log_probs(self, labels: Tensor) -> TokenScores:
+        """Each label's log-probability, of which the loss may be any function."""
         factors = self.model.logit_factors(self.hidden)
         return self.kernel.log_probs(*factors, labels, *self._vocabulary)
 
