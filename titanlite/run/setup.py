@@ -14,6 +14,7 @@ from titanlite.backends.choose import find_hardware, open_device
 from titanlite.backends.device import Device
 from titanlite.backends.hardware import Hardware
 from titanlite.backends.trainium.checks import for_trainium
+from titanlite.config.objectives import is_users_own
 from titanlite.config.resolved import ResolvedJob, resolve
 from titanlite.config.schema import Job
 from titanlite.data.corpus import Corpus, open_corpus
@@ -79,18 +80,22 @@ def out_of_memory_error(plan: Plan) -> RunError:
 def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
     """The cheap checks come first, then the data, and the download of the weights last."""
     hardware = with_measured_rates(find_hardware(written, rank=rank))
-    open_objective(written.objective)
+    if is_users_own(written.objective.name or ""):
+        open_objective(written.objective)
     inputs = open_inputs(written)
     job, model = for_trainium(inputs.job, hardware), inputs.architecture
     check_layout(job.parallelism, model, hardware)
 
     corpus = open_corpus(job, inputs.tokenizer, model.vocab_size, model.learned_positions)
+    # The data may have decided the objective, and the labels of a classifier's head.
+    inputs = replace(inputs, job=corpus.pinned(job))
+    job, model = inputs.job, inputs.architecture
     plan = make_plan(job, model, hardware, corpus.sequences_per_epoch, corpus.computed_share)
     length = length_keys(job, plan.global_batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     if training:
         _check_fit(plan)
     tokens = {"lora.token_ids": tokens_to_train(inputs, corpus)}
-    resolved = resolve(corpus.pinned(job), plan.keys | length | tokens)
+    resolved = resolve(job, plan.keys | length | tokens)
     identity = _identity(resolved, inputs, corpus)
     resolved_inputs = ResolvedInputs(resolved, inputs.source, inputs.tokenizer, inputs.resumes)
     return Setup(resolved_inputs, corpus, plan, identity)
