@@ -50,7 +50,7 @@ def train(job: Job) -> int:
 
 
 def _train_with_plan(run: "Run", device: "Device", stop: StopRequest) -> int:
-    from titanlite.run.reference import score_reference
+    from titanlite.run.score_reference import score_reference
     from titanlite.run.trainer import Trainer
 
     trainer = Trainer(run.setup.inputs, device)

@@ -78,7 +78,8 @@ def mixed(model, start, examples):
     (sums, lengths), r = log_probs(model, examples), ratios(model, start, examples)
     ipo = (gap(r / lengths) - 1 / (2 * BETA)).square().mean()
     sft = -sums[:, 0].sum() / lengths[:, 0].sum()
-    return {"loss": -F.logsigmoid(BETA * gap(r)).mean() + 0.1 * ipo + 0.5 * sft}
+    hinge = (1 - BETA * gap(r)).relu().mean()
+    return {"loss": -F.logsigmoid(BETA * gap(r)).mean() + 0.1 * ipo + 0.5 * sft + 2 * hinge}
 
 
 def simpo(model, start, examples):
@@ -101,7 +102,6 @@ def kto(model, start, examples):
 
 
 def scores(model, examples):
-    model.config.pad_token_id = None  # Transformers then reads the last token, whatever it is.
     return torch.cat([model(each.input_ids[None]).logits for each in examples])
 
 
@@ -119,7 +119,7 @@ def reward(model, start, examples):
     return {"loss": loss, "margin": gap(rewards).mean()}
 
 
-MIXED = {"loss_type": ["sigmoid", "ipo", "sft"], "loss_weights": [1.0, 0.1, 0.5]}
+MIXED = {"loss_type": ["sigmoid", "ipo", "sft", "hinge"], "loss_weights": [1.0, 0.1, 0.5, 2.0]}
 CASES = {
     dpo: ("dpo", {}),
     mixed: ("dpo", MIXED),
@@ -153,7 +153,9 @@ def test_an_objective_takes_the_steps_of_its_formula(folder, formula):
     job = sections(folder, name, objective=settings, training=training)
     if name in ("classify", "reward"):  # A run that does not learn exports the new head's start.
         trained(folder, "start", **job | {"optimizer": {"lr": 0.0}})
-        model = AutoModelForSequenceClassification.from_pretrained(folder / "start" / "export")
+        # Transformers would give the embedding of the pad token no gradient.
+        start = folder / "start" / "export"
+        model = AutoModelForSequenceClassification.from_pretrained(start, pad_token_id=None)
     else:
         model = AutoModelForCausalLM.from_pretrained(folder / "bytes")
 

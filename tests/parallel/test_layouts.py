@@ -72,7 +72,10 @@ CASES = [
     ("muon", (1, 1, 4), {}),
     ("muon", (2, 2, 1), {}),
     ("muon-lora", (1, 4, 1), {}),
-    *[(job, (1, 2, 2), {}) for job in ("gpt2", "gpt2-lora", "dpo", "kto-lora", "classify", "reward")],
+    *[
+        (job, (1, 2, 2), {})
+        for job in ("gpt2", "gpt2-lora", "dpo", "kto-lora", "classify", "reward")
+    ],
     ("dpo", (4, 1, 1), {}),
 ]
 

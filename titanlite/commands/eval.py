@@ -41,7 +41,7 @@ def run(job: Job, args: argparse.Namespace) -> int:
 
 def _score(job: Job, args: argparse.Namespace) -> None:
     from titanlite.run.label_scores import label_scores
-    from titanlite.run.reference import score_reference
+    from titanlite.run.score_reference import score_reference
     from titanlite.run.setup import on_device
     from titanlite.run.trainer import Trainer
 

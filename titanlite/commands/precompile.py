@@ -25,6 +25,7 @@ def run(job: Job, args: argparse.Namespace) -> int:
 
 
 def _take_steps(job: Job) -> None:
+    from titanlite.run.score_reference import score_batch
     from titanlite.run.setup import on_device
     from titanlite.run.trainer import Trainer
 
@@ -39,7 +40,7 @@ def _take_steps(job: Job) -> None:
             for step in range(1, STEPS + 1):
                 batch = next(batches)
                 if trainer.objective.uses_reference:  # These values are not cached.
-                    trainer.reference.score(trainer, batch)
+                    score_batch(trainer, batch)
                 if job.validation.enable:
                     trainer.evaluate([batch])
                 trainer.train_step(batch, step, job.optimizer.lr)()

@@ -36,4 +36,5 @@ class Dpo(Objective):
         if kind == "ipo":
             chosen, rejected = (ratios / targets.lengths).unbind(1)
             return (chosen - rejected - 1 / (2 * self.beta)).square()
-        return -F.logsigmoid(self.beta * (ratios[:, 0] - ratios[:, 1]))
+        margins = self.beta * (ratios[:, 0] - ratios[:, 1])
+        return F.relu(1 - margins) if kind == "hinge" else -F.logsigmoid(margins)

@@ -29,7 +29,7 @@ from titanlite.run.flops import FlopCounter
 from titanlite.run.inputs import ResolvedInputs
 from titanlite.run.loading import load_weights
 from titanlite.run.micro_batches import MicroBatcher
-from titanlite.run.reference import Reference
+from titanlite.run.reference import LogProbs, look_up
 
 Result = TypeVar("Result")
 Means = dict[str, float | None]  # A mean over nothing is None.
@@ -82,7 +82,7 @@ class Trainer:
         self.batcher = MicroBatcher(job.training, shares, windows, self.mesh, device)
 
         self.objective = open_objective(job.objective)
-        self.reference = Reference()
+        self.reference: LogProbs = {}
         self.metric_names: list[str] = []
         chunk = loss_chunk(device.kind, self.mesh.tp.degree, architecture.vocab_size)
         self.loss_kernel = CrossEntropy(chunk)
@@ -171,8 +171,10 @@ class Trainer:
     def _prepare(self, batch: Batch, policy_is_reference: bool) -> tuple[Examples, Batch]:
         """What the objective needs to know about the batch, and the part of it that is trained."""
         examples = self.examples(batch)
-        if self.objective.uses_reference:
-            examples.reference = self.reference.of(examples, policy_is_reference)
+        if self.objective.uses_reference and policy_is_reference:
+            examples.reference = np.full(len(examples.starts), np.nan)
+        elif self.objective.uses_reference:
+            examples.reference = look_up(self.reference, examples)
         if not self.objective.has_baseline:
             return examples, batch
         is_second, parts = np.arange(len(examples.starts)) % 2 == 1, []

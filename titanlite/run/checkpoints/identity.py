@@ -66,8 +66,8 @@ def identity(job: Job, architecture: Architecture, **fingerprints: str | None) -
 def with_pinned_values(job: Job, saved: Saved) -> Job:
     """Fill the keys that the job leaves out, and that must not drift, from its checkpoint.
 
-    These are the Hub revisions, the date that chat templates see, the global batch size, a
-    classifier's labels, and which sets are streamed.
+    These are the Hub revisions, the date that chat templates see, the global batch size, the
+    objective, a classifier's labels, and which sets are streamed.
     """
     old = saved.progress["job"]
     if job.model.pretrained == old["model"]["pretrained"]:
@@ -76,8 +76,10 @@ def with_pinned_values(job: Job, saved: Saved) -> Job:
         job = job.filled(data={"revision": old["data"]["revision"]})
     if job.validation.dataset == old["validation"]["dataset"]:
         job = job.filled(validation={"revision": old["validation"]["revision"]})
+    objective = old.get("objective", {"name": "next_token"})  # Release 0.1.0 had no other.
+    job = job.filled(objective={"name": objective["name"]})
     if job.objective.name == "classify":
-        job = job.filled(objective={"labels": old.get("objective", {}).get("labels")})
+        job = job.filled(objective={"labels": objective.get("labels")})
     # Release 0.1.0 streamed a set that the disk could not cache. Such a set has lanes.
     streamed = {name.partition(",")[0] for name in saved.progress.get("position", {})}
     if "set 0" in streamed and not job.data.mix:
