@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.objectives import rows
 from tests.tiny import curves, reference_model, tiny_job, trained, write_examples
 from titanlite.commands.precompile import _take_steps
 from titanlite.config.schema import PROJECTIONS
@@ -79,6 +80,25 @@ def test_precompiling_leaves_training_nothing_to_compile_and_it_matches_the_cpu(
     ours, theirs = exported(folder / "xla"), exported(folder / "cpu")
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     # Any other counter of this kind is an operator that fell back to the host in mid-graph.
+    fallbacks = {name for name in counters.counter_names() if name.startswith("aten::")}
+    assert fallbacks <= {"aten::_local_scalar_dense"}
+
+
+@pytest.mark.parametrize(("objective", "family"), [("classify", "gpt2"), ("dpo", "qwen3")])
+def test_an_objective_matches_the_cpu_with_only_precompiled_graphs(tmp_path, objective, family):
+    rows.write_inputs(tmp_path)
+    reference_model(family, tmp_path / "bytes", vocab_size=rows.VOCABULARY)
+    sections = rows.sections(tmp_path, objective, **SECTIONS)
+    before = graphs()
+    _take_steps(tiny_job(tmp_path, "xla", **XLA, **sections))
+    compiled = graphs()
+    assert 0 < compiled - before <= 7
+
+    ours, theirs = trained(tmp_path, "xla", **XLA, **sections), trained(tmp_path, "cpu", **sections)
+    assert graphs() == compiled
+    assert curves(ours) == pytest.approx(curves(theirs), abs=1e-4)
+    ours, theirs = exported(tmp_path / "xla"), exported(tmp_path / "cpu")
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     fallbacks = {name for name in counters.counter_names() if name.startswith("aten::")}
     assert fallbacks <= {"aten::_local_scalar_dense"}
 
