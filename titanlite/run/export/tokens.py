@@ -62,9 +62,9 @@ def pad_token(inputs: Inputs) -> str:
         endings |= {tokenizer.eos_id, *(id for each in encoders(inputs) for id in each.stop_ids)}
     usable = {token for token, id in vocabulary.items() if id not in endings}
     # GPT-2 has no special token but its EOS. A new token would not fit the base of an adapter, so
-    # the last resort is the longest ordinary token, whose spelling no real text contains.
+    # the last resort is the longest ordinary token, which no real text spells out.
     longest = max(usable, key=lambda token: (len(token), token))
-    named = (tokenizer.named.get(role, "") for role in ("pad_token", "eos_token"))
+    named = (tokenizer.named.get(f"{role}_token", "") for role in ("pad", "eos", "unk", "bos"))
     return next((token for token in named if token in usable), longest)
 
 
