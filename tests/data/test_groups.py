@@ -155,7 +155,11 @@ def test_the_rows_choose_the_objective_and_with_it_the_learning_rate(tmp_path):
 
 @pytest.mark.parametrize(
     ("labels", "classes"),
-    [([10, 9, -1, 9], ["-1", "9", "10"]), (["b", " a", "b"], ["a", "b"])],
+    [
+        ([10, 9, -1, 9], ["-1", "9", "10"]),
+        (["b", " a", "b"], ["a", "b"]),
+        (["é", "e\u0301", "a"], ["a", "é"]),
+    ],
 )
 def test_classes_are_sorted_and_numbers_by_their_value(tmp_path, labels, classes):
     path = write_rows(tmp_path / "a.jsonl", [{"body": "t", "kind": label} for label in labels])
@@ -168,6 +172,7 @@ def test_classes_are_sorted_and_numbers_by_their_value(tmp_path, labels, classes
     [
         (["a", "a"], r"a single class, 'a' \(first: .*a.jsonl, line 1"),
         (["Good", "bad", "good"], r"line 3 has the label 'good', and .*line 1 has 'Good'"),
+        (["good.", "bad", "good"], "spell them the same"),
         (range(100), "look like ids"),
     ],
 )

@@ -17,6 +17,8 @@ PEFT_VARIANTS = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens"),
     *("layer_replication", "modules_to_save", "target_parameters", "lora_bias"),
 )
+# The names that PEFT saves with every classifier's adapter.
+PEFT_HEADS = {"score", "classifier", "pre_classifier"}
 # PEFT's other initializations (PiSSA, OLoRA, LoftQ and more) rewrite the base's weights.
 PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 PLAIN_LORA_ONLY = (
@@ -96,7 +98,7 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
         )
     except (JobError, ValueError, KeyError, TypeError, re.error) as error:
         raise JobError(f"lora.adapter: {path} is not a PEFT LoRA config ({error}).") from None
-    if set(peft.get("modules_to_save") or ()) <= {"score", "classifier"}:  # A classifier's head.
+    if set(peft.get("modules_to_save") or ()) <= PEFT_HEADS:
         peft["modules_to_save"] = None
     variants = [name for name in PEFT_VARIANTS if peft.get(name)]
     if (method := peft.get("init_lora_weights", True)) not in PLAIN_INITIALIZATIONS:

@@ -4,6 +4,7 @@ Both are found before anything is tokenized.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,10 +62,12 @@ def with_labels(job: Job, sources: Sequence[Source] | None = None) -> Job:
         places = _remembered("classes", source, _find_labels) | places
     spellings: dict[str, str] = {}
     for label in places:
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+        if (other := spellings.setdefault(plain, label)) != label:
             raise JobError(
                 f"{places[label]} has the label {label!r}, and {places[other]} has {other!r}. If "
-                'they are one class, set data.label = "{{ label | lower }}". If they are two, '
+                "they are one class, spell them the same; a template such as data.label = "
+                '"{{ label | lower }}" can do that. If they are two, '
                 "list every class in objective.labels."
             )
     if len(places) < 2:

@@ -1,6 +1,7 @@
 """Read the rows of a classifier: a text, and the name of its class."""
 
 import re
+import unicodedata
 from typing import Any
 
 from titanlite.config.schema import DataFormat
@@ -58,6 +59,7 @@ class ClassReader(ShapeReader):
 
 def usual_label(name: str) -> str:
     """Spreadsheets write `TRUE` for true, and pandas writes `1.0` for 1 if a cell is empty."""
+    name = unicodedata.normalize("NFC", name)
     if name.lower() in ("true", "false"):
         return name.lower()
     return name.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", name) else name

@@ -70,7 +70,7 @@ class RowTally:
                 "cannot be trained on, which is more than one in a hundred. Check that the right "
                 "columns are read, or remove these rows."
             )
-        if self.cut_away > self.rows / 2:
+        if self.cut_away > self.rows / 2 and (not held_out or self.cut_away == self.rows):
             raise JobError(
                 f"data.truncate cuts the answers off {self.cut_away:,} of {self.rows:,} rows of "
                 f"{name}. The first is {self.first_cut_away}. Raise training.seq_len."
