@@ -20,9 +20,9 @@ import numpy as np
 
 from titanlite.data.batch import IGNORE, PADDING, Batch
 
-# A branch needs an attention mask, which is slower than plain causal attention. So an example
-# shares nothing if the common start is less than this share of it, such as only a BOS token.
-LEAST_SHARE = 1 / 32
+# A branch needs an attention mask, which is slower than plain causal attention. So a prefix is
+# shared only if it is at least this fraction of the example. A lone BOS token is not.
+LEAST_FRACTION = 1 / 32
 SAMPLE_TOKENS = 32_768
 
 
@@ -122,7 +122,7 @@ def _after(before: list[_Span], spans: Iterable[_Span]) -> Iterator[_Span]:
         length = min(len(previous), len(span.tokens))
         differing = np.flatnonzero(previous[:length] != span.tokens[:length])
         common = int(differing[0]) if len(differing) else length
-        yield span._replace(shared=common if common >= LEAST_SHARE * len(span.tokens) else 0)
+        yield span._replace(shared=common if common >= LEAST_FRACTION * len(span.tokens) else 0)
         previous = span.tokens
 
 

@@ -33,7 +33,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor
 
 
 class PerExample:
-    """One call for each example, or for a band of examples that share a start.
+    """One SDPA call for each example. Short branches of a tree are joined into one call, a band.
 
     Its shapes follow the data, so it is for CPUs that do not compile.
     """
@@ -141,7 +141,8 @@ class Flex:
 def _distances(positions: Tensor) -> tuple[Tensor, Tensor]:
     """Bounds on how far apart in position a tile's queries and an earlier tile's keys are."""
     roots = (positions == 0).cumsum(1)
-    # Only a tile's first tree can reach back to earlier tiles, and only its last tree forward.
+    # Only a tile's first tree can have keys in earlier tiles, and only its last tree can have
+    # queries in later ones.
     reaching_back = positions.masked_fill(roots > 0, 2**40).amin(1)
     reaching_forward = positions.masked_fill(roots < roots[:, -1:], 0).amax(1)
     nearest = reaching_back[:, None] - reaching_forward
