@@ -5,8 +5,8 @@ Both are found before anything is tokenized.
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 from titanlite.cache import remembered
 from titanlite.config.objectives import (
@@ -59,7 +59,8 @@ def with_labels(job: Job, sources: Sequence[Source] | None = None) -> Job:
     places: dict[str, str] = {}
     sources = sources or training_sources(job)
     for source in sources:
-        places = _remembered("classes", source, _find_labels) | places
+        key = [source.name, source.content, source.files_hash, source.format.label]
+        places = remembered("classes", key, partial(_find_labels, source)) | places
     spellings: dict[str, str] = {}
     for label in places:
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
@@ -117,11 +118,12 @@ def _first_rows(job: Job, sources: Sequence[Source] | None) -> tuple[bool, str]:
     """Whether any set starts with a pair, and the place of a true-or-false label, if one does."""
     if job.training.dataset in C4_SPLITS:  # This is known without the network.
         return False, ""
-    # A Hub set's answer is kept for a run without a network. A local file need not be hashed.
-    found = [
-        _remembered("first rows", source, _first_row) if source.commit else _first_row(source)
-        for source in sources or training_sources(job)
-    ]
+    found = []
+    for source in sources or training_sources(job):
+        # The answer is kept for a run without a network. Hashing a file would slow `preview` down.
+        files = [[file.name, file.stamp, file.options.changed()] for file in source.files]
+        key = [source.commit, files, source.side]
+        found.append(remembered("first rows", key, partial(_first_row, source)))
     return any(pair for pair, _ in found), next((where for _, where in found if where), "")
 
 
@@ -153,8 +155,3 @@ def _find_labels(source: Source) -> dict[str, str]:
             "data.label reads the right column, or list the classes in objective.labels."
         )
     return places
-
-
-def _remembered(kind: str, source: Source, find: Callable[[Source], Any]) -> Any:
-    key = [source.name, source.content, source.files_hash, source.format.label]
-    return remembered(kind, key, lambda: find(source))
