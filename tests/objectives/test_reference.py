@@ -45,6 +45,7 @@ def test_a_resumed_run_matches_an_unbroken_one_even_without_the_cache(folder, na
 
     assert curves(trained(folder, **job)) == pytest.approx(curves(unbroken), rel=1e-4)
     assert unbroken[0]["validation_loss"] == pytest.approx(math.log(2) if name == "dpo" else 0.5)
+    assert unbroken[0]["validation_rewards/margins"] == 0
 
 
 def test_eval_compares_a_checkpoint_with_the_starting_weights(folder, capsys):

@@ -9,6 +9,7 @@ import argparse
 import logging
 import time
 from contextlib import closing
+from itertools import islice
 
 from titanlite.backends.trainium.precompile import precompile
 from titanlite.config.schema import Job
@@ -37,11 +38,11 @@ def _take_steps(job: Job) -> None:
         trainer = Trainer(setup.inputs, device)
         trainer.load(None)
         with closing(setup.corpus.batches(*trainer.share, None)) as batches:
-            for step in range(1, STEPS + 1):
-                batch = next(batches)
-                if trainer.objective.uses_reference:  # These values are not cached.
-                    score_batch(trainer, batch)
-                if job.validation.enable:
-                    trainer.evaluate([batch])
-                trainer.train_step(batch, step, job.optimizer.lr)()
+            taken = list(islice(batches, STEPS))
+        for batch in taken if trainer.objective.uses_reference else []:
+            score_batch(trainer, batch)  # These values are not cached.
+        for step, batch in enumerate(taken, 1):
+            if job.validation.enable:
+                trainer.evaluate([batch])
+            trainer.train_step(batch, step, job.optimizer.lr)()
         log.info("Compiled every graph of the job in %.0f s.", time.perf_counter() - began)

@@ -5,7 +5,7 @@ run will use. The values are cached under those weights, and no example is score
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -37,43 +37,31 @@ def score_reference(
     folder = entry("reference", _starting_weights(setup, saved))
     # Rank 0 reads for all, because nodes that do not share a cache must still agree.
     trainer.reference = dict(peers.gather(read_cached(folder) if peers.leads else [])[0])
-    holds_start = saved is None
-
-    def load_start() -> None:
-        nonlocal holds_start
-        if not holds_start:
-            trainer.load(None)
-            holds_start = True
-
     batches, count = _batches(trainer, setup, saved, position)
     unsaved: LogProbs = {}
     last_save = time.monotonic()
     with progress("Scoring the reference", count, "batches") as advance:
         for batch in _failing_together(batches, trainer):
-            unsaved.update(score_batch(trainer, batch, load_start))
+            unsaved.update(score_batch(trainer, batch))
             advance(1)
             if peers.any(time.monotonic() - last_save > SECONDS_BETWEEN_SAVES):
                 peers.on_leader(lambda: add_to_cache(folder, unsaved))
                 unsaved.clear()
                 last_save = time.monotonic()
     peers.on_leader(lambda: add_to_cache(folder, unsaved))
-    if saved and holds_start:
+    if saved and trainer.holds_starting_weights:
         trainer.load(saved)
 
 
-def score_batch(
-    trainer: Trainer, batch: Batch, before: Callable[[], None] = lambda: None
-) -> LogProbs:
-    """Score the examples of `batch` that have no value yet, and return all ranks' new values.
-
-    `before` is called first if any rank has such an example.
-    """
+def score_batch(trainer: Trainer, batch: Batch) -> LogProbs:
+    """Score the examples of `batch` that have no value yet, and return all ranks' new values."""
     examples, peers = trainer.examples(batch), trainer.device.peers
     hashes = example_hashes(examples)
     missing = np.array([each not in trainer.reference for each in hashes], bool)
     if not peers.any(bool(missing.any())):
         return {}
-    before()
+    if not trainer.holds_starting_weights:
+        trainer.load(None)
     per_token = trainer.per_token(
         examples.only(missing), lambda head, targets: head.log_probs(targets.labels).log_probs
     )
@@ -87,15 +75,21 @@ def score_batch(
 def _batches(
     trainer: Trainer, setup: Setup, saved: Saved | None, position: dict[str, Any] | None
 ) -> tuple[Iterator[Batch], int]:
+    """The batches to score, and their number."""
     corpus, job = setup.corpus, setup.job
-    held_out = list(corpus.validation_batches(*trainer.share)) if job.validation.enable else []
+    held_out: Iterator[Batch] = iter(())
+    count = 0
+    # Validating the starting weights needs no values, unless training follows.
+    if job.validation.enable and (saved or position is not None):
+        held_out = corpus.validation_batches(*trainer.share)
+        count = sum(1 for _ in corpus.validation_batches(*trainer.share))
     if position is None:
-        return iter(held_out), len(held_out)
+        return held_out, count
     done = saved.step if saved else 0
     skipped = int(trainer.policy_is_reference(done + 1))
     steps = job.training.steps - done
     training = islice(corpus.read_batches(*trainer.share, position), skipped, steps)
-    return chain(held_out, training), len(held_out) + steps - skipped
+    return chain(held_out, training), count + steps - skipped
 
 
 def _failing_together(batches: Iterator[Batch], trainer: Trainer) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 from titanlite.config.keys import shown
 from titanlite.config.resolved import ResolvedJob, Schedule
-from titanlite.config.schema import Lora
+from titanlite.config.schema import Lora, Objective
 from titanlite.optimizers.schedule import learning_rate, warmup_steps
 from titanlite.run.checkpoints.catalog import Saved
 from titanlite.run.setup import Setup
@@ -23,6 +23,7 @@ def summary(setup: Setup, saved: Saved | None) -> dict[str, str]:
         "Job": job.job.description,
         "Model": f"{name.strip()}: {count.all:,} parameters, {trained} trained",
         "LoRA": _lora(job.lora),
+        "Objective": _objective(job.objective),
         **setup.corpus.summary(),
         "Sharing": plan.sharing(),
         "Steps": f"{training.steps:,}, each a batch of {training.global_batch_size:,} x "
@@ -69,6 +70,13 @@ def upgrade_notice(setup: Setup, saved: Saved, upgraded: list[str]) -> str | Non
             "order is new too, so this epoch may repeat or miss some examples."
         )
     return text
+
+
+def _objective(objective: Objective) -> str:
+    if objective.name == "next_token":
+        return ""
+    settings = (f"{k} = {shown(v)}" for k, v in objective.arguments.items() if k != "labels")
+    return ", ".join([str(objective.name), *settings])
 
 
 def _lora(lora: Lora) -> str:

@@ -83,6 +83,7 @@ class Trainer:
 
         self.objective = open_objective(job.objective)
         self.reference: LogProbs = {}
+        self.holds_starting_weights = False
         self.metric_names: list[str] = []
         chunk = loss_chunk(device.kind, self.mesh.tp.degree, architecture.vocab_size)
         self.loss_kernel = CrossEntropy(chunk)
@@ -99,6 +100,7 @@ class Trainer:
         """Load the checkpoint's weights, or else the initial ones. A rank reads only its shards."""
         if self.mesh.shards > 1:
             self._drop_gathered_weights()
+        self.holds_starting_weights = saved is None
         load_weights(self.inputs, self.engine.weights(), saved)
         if with_optimizer:
             state = self.engine.state()  # This allocates it, so step 1 needs as much as any other.
@@ -112,6 +114,7 @@ class Trainer:
 
     def train_step(self, batch: Batch, step: int, lr: float) -> PendingStep:
         """Queue a step on the device, without waiting for it."""
+        self.holds_starting_weights = False
         # Dropout is seeded from the step, so a checkpoint needs no random state.
         entropy = [self.job.debug.seed, step, self.device.rank.rank]
         self.device.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
@@ -216,7 +219,7 @@ class Trainer:
 
     def _score(self, batch: Batch) -> np.ndarray:
         """The objective's sums, the number of examples, and how many have a wrong token."""
-        examples, batch = self._prepare(batch, policy_is_reference=False)
+        examples, batch = self._prepare(batch, policy_is_reference=self.holds_starting_weights)
         queued = []
         for layout in self.batcher.lay_out(batch):
             sums, origins = self._forward(self.objective, layout, examples)
