@@ -7,6 +7,7 @@ import tomli
 
 from tests.conftest import ROOT
 from titanlite.config.load import job_from, load_job
+from titanlite.config.objectives import with_objective_defaults
 from titanlite.models.source import open_model
 
 JOBS = sorted((ROOT / "train_configs").rglob("*.toml"))
@@ -33,4 +34,5 @@ def test_a_job_in_the_docs_loads(block, tmp_path):
         model.setdefault("pretrained", "some/model")
     if "mix" not in document.get("data", {}):
         document.setdefault("training", {}).setdefault("dataset", "python_docs")
-    assert job_from(document).optimizer.lr > 0
+    job = job_from(document)  # If it names no objective, its rows would decide the default rate.
+    assert with_objective_defaults(job, job.objective.name or "next_token").optimizer.lr > 0
