@@ -101,7 +101,7 @@ def _mention_attention_dropout(model: Architecture) -> None:
     if model.ATTENTION_DROPOUT and model.uses_dropout and getattr(model, model.ATTENTION_DROPOUT):
         log.info(
             "The model's config sets %s, but titanlite trains without dropout on the attention "
-            "weights. The config's other dropout is applied.",
+            "weights.",
             model.ATTENTION_DROPOUT,
         )
 
