@@ -95,6 +95,13 @@ def test_only_the_last_answer_is_trained_after_the_system_message_history_and_to
     encoding.check_pair(group, prompt, tools=TOOLS)
 
 
+@pytest.mark.parametrize(("prompt", "start"), [([system("S"), ASK], []), ([ASK], [system("S")])])
+def test_a_prompt_that_the_answers_repeat_in_part_is_written_once(encoding, prompt, start):
+    row = {"prompt": prompt, "chosen": [*start, ASK, GOOD], "rejected": [*start, ASK, BAD]}
+    [group] = encoding.groups(DPO, row)
+    encoding.check_pair(group, [system("S"), ASK])
+
+
 def test_templates_make_a_pair_and_give_its_prompt_without_the_answers(encoding):
     format = {"prompt": "{{ q }}?", "chosen": "{{ a }}", "rejected": "{{ b }}", "system": "S"}
     [group] = encoding.groups(DPO, {"q": "Capital", "a": "Oslo.", "b": "Bergen."}, **format)

@@ -1,5 +1,6 @@
 """Read rows that judge answers: a chosen and a rejected one, or one that is marked good or bad."""
 
+import itertools
 import math
 import os
 import re
@@ -102,7 +103,7 @@ class PreferenceReader(ShapeReader):
         return Judged([self._shape(cells, prompt, answer, unread) for answer in answers], value)
 
     def _texts(self, cells: _Cells, answered: bool, both: bool) -> tuple[Text, list[Text]]:
-        """The prompt and the answers."""
+        """The prompt and the answers. With `both`, the rejected answer is required."""
         if not self._templates.keys() & {"prompt", "chosen"}:
             refuse_media(cells.all)
         prompt = self._prompt(cells)
@@ -151,33 +152,34 @@ class PreferenceReader(ShapeReader):
         self, cells: _Cells, prompt: Text | None, answers: list[Text]
     ) -> tuple[Text, list[Text]]:
         """Where the answers hold the prompt, as TRL allows, move it out of them."""
-        whole = [a for a in answers if isinstance(a, list) and _role(a[0]) != "assistant"]
-        if whole:
-            # As in TRL, the prompt is the messages that both start with, but never the last one.
-            shared = 0
-            while all(shared < len(a) - 1 and a[shared] == whole[0][shared] for a in whole):
-                shared += 1
+        if whole := [a for a in answers if isinstance(a, list) and _role(a[0]) != "assistant"]:
+            shared = self._shared_messages(whole)
             rest: list[Text] = [a[shared:] if a in whole else a for a in answers]
-            differ = any(_role(a[shared]) != "assistant" for a in whole)
-            if differ and len(whole) > 1 and self._task.objective != "reward":
-                raise RowError(
-                    f"the two conversations differ at message {shared + 1}, which is not an "
-                    "answer. A pair must answer one prompt. Correct the row, or remove it."
-                )
-            # A prompt of messages that the answers do not repeat goes before them.
-            before = prompt if isinstance(prompt, list) and prompt[0] != whole[0][0] else []
-            if before and _role(before[-1]) == _role(whole[0][0]):
-                before = before[:-1]
-            return before + whole[0][:shared], rest
+            return _not_repeated(prompt, whole[0]) + whole[0][:shared], rest
         if prompt is not None:
             return _without_answer(prompt, answers[0]), answers
         texts = [answer for answer in answers if isinstance(answer, str)]
-        start = _common_start(texts) if len(texts) > 1 else 0
-        needs_prompt = self._task.objective != "reward" and all(map(str.strip, texts))
-        if len(texts) < len(answers) or (needs_prompt and not start):
+        if len(texts) < len(answers):
             raise self._missing(cells, "prompt")
-        start *= self._task.objective != "reward"  # It scores each text as a whole.
+        if self._task.objective == "reward":  # It scores each text as a whole.
+            return _Formatted(""), answers
+        start = _common_start(texts) if len(texts) > 1 else 0
+        if not start and all(map(str.strip, texts)):
+            raise self._missing(cells, "prompt")
         return _Formatted(texts[0][:start]), [text[start:] for text in texts]
+
+    def _shared_messages(self, conversations: list[list[Any]]) -> int:
+        """How many messages the conversations start with in common, not counting their last."""
+        shared, first = 0, conversations[0]
+        while all(shared < len(c) - 1 and c[shared] == first[shared] for c in conversations):
+            shared += 1
+        prompts_differ = any(_role(c[shared]) != "assistant" for c in conversations)
+        if prompts_differ and len(conversations) > 1 and self._task.objective != "reward":
+            raise RowError(
+                f"the two conversations differ at message {shared + 1}, which is not an answer. "
+                "Both must answer the same prompt. Correct the row, or remove it."
+            )
+        return shared
 
     def _shape(
         self, cells: _Cells, prompt: Text, answer: Text, unread: set[str]
@@ -232,6 +234,15 @@ class PreferenceReader(ShapeReader):
 
 def _role(turn: Any) -> str:
     return read_conversation([turn]).messages[0]["role"]
+
+
+def _not_repeated(prompt: Text | None, conversation: list[Any]) -> list[Any]:
+    """The first messages of a prompt, such as its system message, that `conversation` lacks."""
+    if not isinstance(prompt, list):
+        return []
+    before = list(itertools.takewhile(lambda turn: turn not in conversation, prompt))
+    # The same message may be spelled in two ways.
+    return before[:-1] if before and _role(before[-1]) == _role(conversation[0]) else before
 
 
 def _without_answer(prompt: Text, answer: Text) -> Text:
