@@ -37,6 +37,8 @@ class _UnusableRowError(Exception):
 
 
 class _Members(NamedTuple):
+    """The examples of one row's group, and its `Batch.values`."""
+
     examples: list[Example]
     value: float
 
@@ -97,7 +99,7 @@ class GroupEncoder(Encoder):
         return [self._joined(members) for members in kept]
 
     def encode_scored(self, prompt: str | None = None, row: dict | None = None) -> list[int]:
-        """The tokens that a score head reads: of a text as it is, or of a row without its label."""
+        """The tokens that a score head reads, for a plain text or for a row that needs no label."""
         draft: Draft | None
         with naming("--prompt" if row is None else "--row"):
             if row is None or self.task.kind == "classes":
@@ -167,9 +169,9 @@ class GroupEncoder(Encoder):
         if not self.task.scores_last_token:
             examples = self._tokenize([*drafts], rows)
             for example in examples:
-                example.labels[0] = IGNORE  # Nothing in its example comes before it.
+                example.labels[0] = IGNORE  # No token of the same example predicts the first one.
             return examples
-        # As in Transformers, a classifier's text gets no stop token. As in TRL, an answer does.
+        # Transformers adds no stop token to a classifier's text. TRL adds one to a reward model's.
         stop = [self._eos] if self.task.kind == "pairs" else []
         examples, texts = [], self.tokenizer.encode_batch([draft.text for draft in drafts])
         for draft, ids, row in zip(drafts, texts, rows, strict=True):
@@ -195,7 +197,7 @@ class GroupEncoder(Encoder):
         seq_len, lengths = self.task.seq_len, [len(example.input_ids) for example in examples]
         if self.task.kind == "verdicts":  # Its mismatched example needs the prompt and one token.
             lengths.append(_answer_start(examples[0]) + 1)
-        # The longer example gives way first, down to half of the sequence.
+        # The longer example is cut first, but to no less than half of the sequence.
         limit = max(seq_len // 2, seq_len - min(lengths)) if lengths[1:] else seq_len
         limit = min(limit, self.task.positions or limit)
         if max(lengths) <= limit:

@@ -26,7 +26,7 @@ class Task(NamedTuple):
 
     @property
     def noun(self) -> str:
-        """What messages call the thing that is packed as a whole."""
+        """The word in messages for what is packed as a whole."""
         return {"pairs": "pair", "verdicts": "row"}.get(self.kind, "example")
 
     def advice_for(self, length: int) -> str:
@@ -41,7 +41,7 @@ class Task(NamedTuple):
             "verdicts": "For KTO, a row's length counts its prompt twice. ",
         }
         return counted.get(self.kind, "") + (
-            f"Set training.seq_len = {length} to hold it, or data.truncate = true."
+            f"Set training.seq_len = {length} to hold it, or set data.truncate = true."
         )
 
 
