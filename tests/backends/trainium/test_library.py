@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.conftest import ROOT
+from tests.objectives.rows import write_inputs
+from tests.parallel import test_layouts
 from tests.parallel.ranks import train_on_ranks
 from tests.tiny import curves, metrics, reference_model, tiny_document, write_examples
 from titanlite.config.load import job_from
@@ -72,8 +74,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def assert_alike(run, reference):
-    assert [line["step"] for line in metrics(run)] == [0, 1, 2, 3, 4]
+def assert_alike(run, reference, steps=4):
+    assert [line["step"] for line in metrics(run)] == list(range(steps + 1))
     assert curves(metrics(run)) == pytest.approx(curves(metrics(reference)), abs=1e-4)
     ours, theirs = (load_file(next(one.glob("*/*.safetensors"))) for one in (run, reference))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
@@ -87,6 +89,18 @@ def test_tensor_parallelism_with_zero_1_matches_one_process(folder, job, tp):
 @pytest.mark.parametrize(("job", "first", "second"), CROSSED)
 def test_a_checkpoint_crosses_between_zero_1_and_fsdp2(folder, job, first, second):
     assert_alike(folder / f"{job}-{first}-{second}", folder / f"{job}-alone")
+
+
+def test_gpt2_and_the_other_objectives_match_one_process(tmp_path):
+    reference_model("gpt2", tmp_path / "gpt2-model")
+    write_inputs(tmp_path)
+    write_examples(tmp_path / "data.jsonl")
+    jobs, on_xla = ("gpt2", "dpo", "kto-lora", "classify"), {"job": {"device": "xla"}}
+    documents = [test_layouts.document(tmp_path, f"{j}-xla", j, (1, 2, 2), on_xla) for j in jobs]
+    train_on_ranks(4, documents, tmp_path, through=["tests.backends.trainium.over_gloo"])
+    for job in jobs:
+        assert train(job_from(test_layouts.document(tmp_path, job, job))) == 0
+        assert_alike(tmp_path / f"{job}-xla", tmp_path / job, steps=3)
 
 
 def test_precompiling_finds_every_graph_and_all_ranks_have_the_same(tmp_path):
