@@ -9,6 +9,7 @@ from tests.kernels.test_attention import flex, inputs, plain
 from tests.tiny import related_examples
 from titanlite.data import prefixes
 from titanlite.data.batch import IGNORE, PADDING, Batch
+from titanlite.data.packing import PackedSequence
 from titanlite.kernels.attention import PerExample
 
 
@@ -62,8 +63,15 @@ def test_with_room_for_all_no_start_is_computed_twice(seed):
     starts = {tuple(r["input_ids"][: n + 1]) for r in rows for n in range(len(r["input_ids"]))}
     (layout,) = prefixes.shared(batch_of(rows, 32), 1000)
     assert len(layout.input_ids) == len(starts)
-    share = prefixes.computed_share(np.array(row["input_ids"]) for row in rows)
-    assert share == len(starts) / sum(len(row["input_ids"]) for row in rows)
+
+
+def test_a_trained_prefix_is_not_expected_to_save_a_gpu_any_micro_batch():
+    ids, positions = np.array([1, 2, 3, 4, 1, 2, 3, 5]), np.tile(np.arange(4), 2)
+    answers = np.where(positions == 2, 9, IGNORE)
+    for labels, left in [(answers, 5 / 8), (np.where(positions < 3, 9, IGNORE), 6 / 8)]:
+        sequence = PackedSequence(ids, labels, positions, np.repeat([0, 1], 4))
+        sharing = prefixes.estimate_sharing([sequence], isolated=True)
+        assert (sharing.distinct, sharing.with_fixed_shapes) == (5 / 8, left)
 
 
 def test_examples_with_only_a_first_token_in_common_are_left_as_they_were_packed():

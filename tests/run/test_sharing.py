@@ -81,4 +81,4 @@ def test_the_summary_and_the_plan_say_what_is_saved(folder, rows, capfd):
     assert main(["plan", str(folder / "run" / "job.toml"), "--json"]) == 0
     starts = {tuple(r["input_ids"][: n + 1]) for r in rows for n in range(len(r["input_ids"]))}
     share = len(starts) / sum(len(row["input_ids"]) for row in rows)
-    assert json.loads(capfd.readouterr().out)["computed_share"] == pytest.approx(share, abs=0.02)
+    assert json.loads(capfd.readouterr().out)["computed_fraction"] == pytest.approx(share, abs=0.02)

@@ -113,7 +113,7 @@ def _report(plan: Plan, sequences: int | None) -> dict[str, Any]:
         "global_batch_size": training.global_batch_size,
         "steps": steps,
         "tokens": steps and steps * step_tokens,
-        "computed_share": plan.work.computed_share,
+        "computed_fraction": plan.work.computed_fraction,
         "advice": None if plan.fits else plan.advice(),
     }
 

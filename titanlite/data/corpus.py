@@ -16,9 +16,9 @@ from titanlite.data.batch import IGNORE, PADDING, Batch
 from titanlite.data.cached_set import CachedSet
 from titanlite.data.examples.task import TOKENS, Task
 from titanlite.data.mix import Mix
-from titanlite.data.packing import PackedSequence, packed_sequences, spans_of
+from titanlite.data.packing import PackedSequence, packed_sequences
 from titanlite.data.prefetch import AHEAD, prefetched
-from titanlite.data.prefixes import computed_share
+from titanlite.data.prefixes import Sharing, estimate_sharing
 from titanlite.data.reading.sources import Source, training_sources, validation_sources
 from titanlite.data.streamed_set import Lane, Place, StreamedSet
 from titanlite.data.task import encoder_of, task_of, with_objective
@@ -68,19 +68,16 @@ class Corpus:
         return self.mix.sequences_to_see_all(sizes) if len(sizes) == len(self.training) else None
 
     @cached_property
-    def computed_share(self) -> float:
-        """About what share of the training tokens is computed when prefixes are shared."""
+    def sharing(self) -> Sharing:
         if not self.job.data.share_prefixes:
-            return 1.0
+            return Sharing()
         samples = (
             part.one_pass()
             if isinstance(part, CachedSet)
             else packed_sequences(part.sample.tokens, part.seq_len, part.source.format)
             for part in self.training
         )
-        if not self.job.data.isolate_documents:  # A whole sequence is then one span.
-            return computed_share(each.input_ids for each in round_robin(samples))
-        return computed_share(spans_of(round_robin(samples)))
+        return estimate_sharing(round_robin(samples), self.job.data.isolate_documents)
 
     @property
     def fingerprint(self) -> str:
@@ -225,7 +222,7 @@ class Corpus:
         """The value of `Batch.span` for the batches of `sets`."""
         if not self.job.data.isolate_documents:
             return self.job.training.seq_len
-        if self.computed_share < WORTH_SHARING:
+        if self.sharing.with_fixed_shapes < WORTH_SHARING:
             return None
         spans = {part.span if isinstance(part, CachedSet) else None for part in sets}
         return spans.pop() if len(spans) == 1 else None

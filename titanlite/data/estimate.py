@@ -7,8 +7,8 @@ import numpy as np
 from titanlite.config.schema import Job
 from titanlite.data.examples.encoder import Encoder
 from titanlite.data.mix import Mix
-from titanlite.data.packing import packed_sequences, spans_of
-from titanlite.data.prefixes import computed_share
+from titanlite.data.packing import packed_sequences
+from titanlite.data.prefixes import Sharing, estimate_sharing
 from titanlite.data.reading.rows import Row
 from titanlite.data.reading.sources import Source, is_streamed, training_sources
 from titanlite.data.task import encoder_for, with_objective
@@ -21,8 +21,7 @@ SAMPLE_CHARACTERS = 2**21
 class Estimate(NamedTuple):
     sequences: int | None = None
     """About how many sequences an epoch has, or None for a stream."""
-    computed_share: float = 1.0
-    """About what share of the tokens is computed when prefixes are shared."""
+    sharing: Sharing = Sharing()
 
 
 def estimate_data(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Estimate:
@@ -35,11 +34,11 @@ def estimate_data(job: Job, tokenizer: Tokenizer | None, vocab_size: int) -> Est
         tokens, factor = _sample(source, encoder_for(job, source.format, tokenizer, vocab_size))
         sequences = list(packed_sequences(tokens, job.training.seq_len, source.format))
         sizes.append(max(1, round(len(sequences) * factor)))
-        shares.append(computed_share(spans_of(sequences)))
+        shares.append(estimate_sharing(sequences, job.data.isolate_documents))
     weights = [source.weight for source in sources]
-    shared = job.data.share_prefixes and job.data.isolate_documents
-    share = float(np.average(shares, weights=weights)) if shared else 1.0
-    return Estimate(Mix(weights).sequences_to_see_all(sizes), share)
+    mean = np.average(shares, axis=0, weights=weights).tolist()
+    sharing = Sharing(*mean) if job.data.share_prefixes else Sharing()
+    return Estimate(Mix(weights).sequences_to_see_all(sizes), sharing)
 
 
 def _sample(source: Source, encoder: Encoder) -> tuple[Tokens, float]:

@@ -7,7 +7,7 @@ Pieces are packed one *window* at a time, so that time and memory do not grow wi
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -111,12 +111,6 @@ def pack_window(
     if format.shuffle and bounds[-1]:
         return pieces, shuffled(pack_tightly(pieces.length, seq_len, rng), rng)
     return pieces, pack_in_order(pieces.length, seq_len)
-
-
-def spans_of(sequences: Iterable[PackedSequence]) -> Iterator[np.ndarray]:
-    """The tokens of each example, or piece of a document, in `sequences`."""
-    for sequence in sequences:
-        yield from np.split(sequence.input_ids, np.flatnonzero(sequence.positions == 0)[1:])
 
 
 def packed_sequences(tokens: Tokens, seq_len: int, format: DataFormat) -> Iterator[PackedSequence]:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from titanlite.data.batch import IGNORE, PADDING, Batch
+from titanlite.data.packing import PackedSequence
 
 # A branch needs an attention mask, which is slower than plain causal attention. So a prefix is
 # shared only if it is at least this fraction of the example. A lone BOS token is not.
@@ -91,16 +92,31 @@ def shared(batch: Batch, capacity: int) -> list[Layout] | None:
     return [_tree(spans, trained) for spans in filled]
 
 
-def computed_share(examples: Iterable[np.ndarray]) -> float:
-    """The share of tokens that is left to compute, judged by the first of `examples`."""
-    spans, total = [], 0
-    for tokens in examples:
-        spans.append(_Span(0, tokens))
-        total += len(tokens)
+class Sharing(NamedTuple):
+    """What shared prefixes would leave of some data, as fractions of its tokens."""
+
+    distinct: float = 1.0
+    """The tokens that are left to compute."""
+    trained: float = 1.0
+
+    @property
+    def with_fixed_shapes(self) -> float:
+        """The micro-batches that are left. Each has room for only as many labels as tokens."""
+        return max(self.distinct, self.trained)
+
+
+def estimate_sharing(sequences: Iterable[PackedSequence], isolated: bool) -> Sharing:
+    """Judged by the first of `sequences`. If examples are not `isolated`, each is one span."""
+    spans, total, trained = [], 0, 0
+    for sequence in sequences:
+        cuts = np.flatnonzero((sequence.positions == 0) & isolated)[1:]
+        spans += [_Span(0, tokens) for tokens in np.split(sequence.input_ids, cuts)]
+        total += len(sequence.input_ids)
+        trained += int((sequence.labels != IGNORE).sum())
         if total >= SAMPLE_TOKENS:
             break
     spans.sort(key=lambda span: span.tokens.tobytes())
-    return _new_tokens(_after([], spans)) / total if total else 1.0
+    return Sharing(_new_tokens(_after([], spans)) / total, trained / total) if total else Sharing()
 
 
 def _groups(batch: Batch) -> Iterator[list[_Span]]:

@@ -35,7 +35,7 @@ class MicroBatch:
     """The indices of the tokens that go through the head; None for all."""
     labels: Tensor
     """For each scored token, the token that should follow it. A negative label is skipped."""
-    picks_early: bool = False
+    last_block_scored_only: bool = False
     """Whether the last block computes its outputs only for the scored tokens."""
 
 
@@ -96,7 +96,7 @@ class Decoder(nn.Module):
         kernel: CrossEntropy,
     ) -> Result:
         """The objective is called in here, while FSDP2 has the head's weights gathered."""
-        wanted = batch.scored if batch.picks_early else None
+        wanted = batch.scored if batch.last_block_scored_only else None
         hidden = self.model(batch.input_ids, batch.positions, batch.attentions, wanted)
         hidden = self.tp.gather(hidden)
         if batch.scored is not None and wanted is None:

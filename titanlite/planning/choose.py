@@ -6,6 +6,7 @@ from typing import Any
 
 from titanlite.backends.hardware import Hardware
 from titanlite.config.schema import Job
+from titanlite.data.prefixes import Sharing
 from titanlite.errors import JobError
 from titanlite.models.architecture import Architecture
 from titanlite.planning.advice import advise
@@ -78,7 +79,7 @@ class Plan:
 
     def sharing(self) -> str:
         """What shared prefixes save, in words; empty if that is next to nothing."""
-        if (share := self.work.computed_share) > 0.99:
+        if (share := self.work.computed_fraction) > 0.99:
             return ""
         return f"examples share their starts, so about {share:.0%} of the tokens need computing"
 
@@ -95,7 +96,7 @@ def make_plan(
     architecture: Architecture,
     hardware: Hardware,
     sequences_per_epoch: int | None = None,
-    computed_share: float = 1.0,
+    sharing: Sharing = Sharing(),  # noqa: B008
 ) -> Plan:
     """Keys that the job sets are kept. If nothing fits, the plan needs as little as it can."""
     check_layout(job.parallelism, architecture, hardware)
@@ -105,11 +106,12 @@ def make_plan(
         training={"mixed_precision_param": precision},
         compile={"enable": hardware.kind in ("cuda", "neuron")},
     )
-    # A CPU that compiles, and Trainium, have no attention for examples that share a start.
-    shares = hardware.kind == "cuda" or (hardware.kind == "cpu" and not planned.compile.enable)
-    work = Workload(
-        planned, architecture, hardware, sequences_per_epoch, computed_share if shares else 1.0
-    )
+    computed = 1.0  # A CPU that compiles, and Trainium, have no attention for shared prefixes.
+    if hardware.kind == "cuda":
+        computed = sharing.with_fixed_shapes
+    elif hardware.kind == "cpu" and not planned.compile.enable:
+        computed = sharing.distinct
+    work = Workload(planned, architecture, hardware, sequences_per_epoch, computed)
     strategy = best_strategy(work)
     tensor, seq_len = strategy.layout.tensor, job.training.seq_len
     if (on_accelerator or planned.compile.enable) and strategy.micro_batch_size * seq_len % tensor:

@@ -55,8 +55,8 @@ def step_seconds(work: Workload, strategy: Strategy) -> float:
 
 def _micro_batches_run(work: Workload, strategy: Strategy) -> float:
     """Shared prefixes leave fewer. On a GPU the last one is, on average, half padding."""
-    needed = strategy.micro_batches * work.computed_share
-    if work.hardware.kind == "cpu" or work.computed_share == 1:
+    needed = strategy.micro_batches * work.computed_fraction
+    if work.hardware.kind == "cpu" or work.computed_fraction == 1:
         return needed
     return min(strategy.micro_batches, max(1, needed + 0.5))
 

@@ -57,7 +57,7 @@ class Workload:
     model: Architecture
     hardware: Hardware
     sequences_per_epoch: int | None = None
-    computed_share: float = 1.0
+    computed_fraction: float = 1.0
     """The share of the tokens that is left to compute when prefixes are shared."""
     _sizes: dict[int, ModelSizes] = field(default_factory=dict, repr=False)
     _activations: dict[int, Activations] = field(default_factory=dict, repr=False)

@@ -18,7 +18,12 @@ class FlopCounter:
         self.head = sum(cost for name, cost in costs.items() if name.startswith(HEAD))
         if model.tie_word_embeddings:
             self.head += costs[f"{EMBEDDING}.weight"]
-        self.body = sum(c for name, c in costs.items() if not name.startswith((EMBEDDING, HEAD)))
+        # A table that is only looked up, such as the embedding, takes no matmul.
+        self.body = sum(
+            costs[name]
+            for name, weight in table.items()
+            if weight.group == "hidden matrix" or len(weight.shape) == 1
+        )
         # For each window, the FLOPs of one query and one key in all the blocks that have it.
         self.pair: Counter[int | None] = Counter()
         for block in model.blocks:

@@ -89,7 +89,7 @@ class MicroBatcher:
             [attentions[window] for window in self.windows],
             None if scored is None else device.put(scored),
             device.put(labels),
-            picks_early=free_shapes and len(labels) < MOSTLY_SCORED * length,
+            last_block_scored_only=free_shapes and len(labels) < MOSTLY_SCORED * length,
         )
         return OnDevice(micro_batch, origins)
 

@@ -90,7 +90,7 @@ def _set_up(written: Job, rank: Rank, training: bool) -> Setup:
     # The data may have decided the objective, and the labels of a classifier's head.
     inputs = replace(inputs, job=corpus.pinned(job))
     job, model = inputs.job, inputs.architecture
-    plan = make_plan(job, model, hardware, corpus.sequences_per_epoch, corpus.computed_share)
+    plan = make_plan(job, model, hardware, corpus.sequences_per_epoch, corpus.sharing)
     length = length_keys(job, plan.global_batch_size, corpus.sequences_per_epoch, corpus.steps_for)
     if training:
         _check_fit(plan)
