@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -39,7 +39,7 @@ class Hardware:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Hardware":
         """The inverse of `dataclasses.asdict`, for a description that another rank has sent."""
-        return cls(**fields | {"measured": MeasuredRates(**fields["measured"])})
+        return replace(cls(**fields), measured=MeasuredRates(**fields["measured"]))
 
     @cached_property
     def card(self) -> Card | None:
