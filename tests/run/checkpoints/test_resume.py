@@ -237,7 +237,9 @@ def on_ranks(count, *overrides, **environment):
 
 @pytest.mark.parametrize("sections", [{}, {"lora": LORA}])
 def test_a_run_killed_in_a_save_goes_on_under_another_layout(sections):
-    write_job(model=MODEL, training={"steps": 6}, checkpoint={"interval": 2}, **sections)
+    # With a smaller eps, AdamW's first updates magnify each layout's rounding.
+    sections_and_eps = sections | {"optimizer": {"eps": 1e-6}}
+    write_job(model=MODEL, training={"steps": 6}, checkpoint={"interval": 2}, **sections_and_eps)
     run("--job.dump_folder=unbroken")
     Path("hooks").mkdir()
     Path("hooks/sitecustomize.py").write_text(KILL_IN_A_SAVE)
