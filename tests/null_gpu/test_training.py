@@ -157,9 +157,10 @@ def test_examples_that_share_a_long_start_need_no_wait_and_no_new_graph(tmp_path
             row = {"input_ids": [1] * 700 + own, "labels": [-100] * 700 + own}
             rows.write(json.dumps(row) + "\n")
     report = titanlite("train", tmp_path, "--lora.rank=16", card="4090")
-    last = json.loads((tmp_path / "outputs/job/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["computed_tokens"] < last["tokens"]
     assert_steady(report.steps[1:])
+    words = ["--lora.rank=16", "--data.share_prefixes=false", "--job.restart"]
+    unshared = titanlite("train", tmp_path, *words, card="4090")
+    assert report.steps[-1]["launches"] < 0.75 * unshared.steps[-1]["launches"]
 
 
 def test_a_run_goes_on_with_a_smaller_plan_when_another_program_holds_memory(tmp_path):

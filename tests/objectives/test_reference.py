@@ -5,10 +5,12 @@ import math
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.objectives.rows import sections
 from tests.tiny import curves, trained
 from titanlite.cli import main
+from titanlite.errors import RunError
 from titanlite.run.trainer import Trainer
 
 VALIDATION = {"holdout": 0.2, "freq": 2}
@@ -73,3 +75,11 @@ def test_only_the_examples_after_the_first_step_and_up_to_the_last_are_scored(fo
     first, second = trained(folder, **sections(folder, "dpo", training={"steps": 2}))
     assert first["loss"] == pytest.approx(math.log(2))
     assert sum(map(len, scored)) == second["tokens"] - first["tokens"]
+
+
+def test_a_reference_that_is_not_finite_is_refused_and_not_cached(folder):
+    weights = load_file(path := folder / "bytes" / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * math.nan}, path)
+    with pytest.raises(RunError, match="cannot be the reference"):
+        trained(folder, **sections(folder, "dpo"))
+    assert not (folder / "cache" / "reference").exists()

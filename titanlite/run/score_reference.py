@@ -13,7 +13,7 @@ import numpy as np
 
 from titanlite.cache import entry
 from titanlite.data.batch import Batch
-from titanlite.errors import JobError
+from titanlite.errors import JobError, RunError
 from titanlite.run.checkpoints.catalog import Saved
 from titanlite.run.reference import LogProbs, add_to_cache, example_hashes, read_cached
 from titanlite.run.setup import Setup
@@ -42,7 +42,13 @@ def score_reference(
     last_save = time.monotonic()
     with progress("Scoring the reference", count, "batches") as advance:
         for batch in _failing_together(batches, trainer):
-            unsaved.update(score_batch(trainer, batch))
+            scored = score_batch(trainer, batch)
+            if not np.isfinite(list(scored.values())).all():
+                raise RunError(
+                    "The model that this run starts from gives a log-probability that is not "
+                    "finite, so it cannot be the reference. Check its weights."
+                )
+            unsaved.update(scored)
             advance(1)
             if peers.any(time.monotonic() - last_save > SECONDS_BETWEEN_SAVES):
                 peers.on_leader(lambda: add_to_cache(folder, unsaved))
