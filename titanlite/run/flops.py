@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from titanlite.data.prefixes import Layout
-from titanlite.models.architecture import EMBEDDING, HEAD, Architecture
+from titanlite.models.architecture import EMBEDDING, HEAD, SCORE, Architecture
 from titanlite.models.weight import Weight
 
 
@@ -15,8 +15,8 @@ class FlopCounter:
 
     def __init__(self, model: Architecture, table: dict[str, Weight]) -> None:
         costs = {name: p.numel * (6 if p.trainable else 4) for name, p in table.items()}
-        self.head = sum(cost for name, cost in costs.items() if name.startswith(HEAD))
-        if model.tie_word_embeddings:
+        self.head = sum(cost for name, cost in costs.items() if name.startswith((HEAD, SCORE)))
+        if model.tie_word_embeddings and not model.score_labels:
             self.head += costs[f"{EMBEDDING}.weight"]
         # A table that is only looked up, such as the embedding, takes no matmul.
         self.body = sum(
