@@ -73,7 +73,9 @@ def run(
         place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "NULL_GPU_ALONE": 1}
         place |= {"LOCAL_WORLD_SIZE": described["count"], "MASTER_ADDR": "127.0.0.1"}
         variables |= {name: str(value) for name, value in place.items()}
-    with tempfile.NamedTemporaryFile("r") as counts:
+    with tempfile.NamedTemporaryFile("r") as counts, tempfile.TemporaryDirectory() as cache:
+        # Values from here, such as DPO's reference, must not reach the cache of real runs.
+        variables["TITANLITE_CACHE"] = cache
         settings = json.dumps({"report": counts.name, "step": step, "kernels": kernels})
         done = subprocess.run(
             [sys.executable, HERE / "inside", settings, *program],
