@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from titanlite.config.defaults import with_lora_defaults
 from titanlite.config.load import job_from
+from titanlite.config.objectives import with_objective_defaults
 from titanlite.config.schema import MixPart
 from titanlite.errors import JobError
 from titanlite.models.source import open_model
@@ -28,7 +30,8 @@ def make_job(**sections):
         "model": {"name": "llama3", "flavor": "debugmodel"},
         "training": {"dataset": "python_docs", "steps": 10},
     }
-    return job_from(document).updated(**sections)
+    job = with_lora_defaults(job_from(document).updated(**sections))
+    return with_objective_defaults(job, "next_token")
 
 
 def identity(job, data="tokens"):

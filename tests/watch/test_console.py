@@ -106,12 +106,14 @@ def test_the_bar_shows_every_figure_at_any_width(terminal, width):
         assert figure in visible(screen)
 
 
-def test_a_terminal_escape_in_a_name_is_spelled_out(capsys):
+def test_a_terminal_escape_in_a_name_is_spelled_out(capsys, monkeypatch):
     def refuse():
         raise JobError(name)
 
     name = "é\x1b]0;title\x07\r\x9b\udce9.jsonl"
     set_up_logging()
+    # pytest would put the raw name in its report, which its workers cannot send.
+    monkeypatch.setattr(logging.getLogger("titanlite"), "propagate", False)
     show_summary({"Data": name})
     guarded(refuse)
     spelled = r"é\x1b]0;title\x07\r\x9b\udce9.jsonl"
