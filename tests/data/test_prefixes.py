@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from tests.kernels.test_attention import flex, inputs, plain
+from tests.kernels.test_attention import assert_matches_mask, flex
 from tests.tiny import related_examples
 from titanlite.data import prefixes
 from titanlite.data.batch import IGNORE, PADDING, Batch
@@ -94,15 +94,7 @@ def test_both_kinds_of_attention_follow_the_tree(seed, window, monkeypatch):
     (layout,) = prefixes.shared(batch_of(related_examples(10, 400, seed), 400), 4000)
     dense, tokens = torch.from_numpy(visible(layout, window)), len(layout.ends)
 
-    qkv = inputs(tokens)
-    ours, theirs = PerExample(layout.positions, layout.ends, window)(*qkv), plain(*qkv, dense)
-    weights = torch.randn_like(ours)
-    torch.testing.assert_close(
-        [ours, *torch.autograd.grad(ours, qkv, weights)],
-        [theirs, *torch.autograd.grad(theirs, qkv, weights)],
-        atol=1e-5,
-        rtol=1e-4,
-    )
+    assert_matches_mask(PerExample(layout.positions, layout.ends, window), dense)
 
     mask, index = flex(layout.positions, layout.ends, window).mask, torch.arange(tokens)
     needed = create_block_mask(lambda b, h, q, k: dense[q, k], 1, 1, tokens, tokens, device="cpu")

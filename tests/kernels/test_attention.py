@@ -38,8 +38,12 @@ def inputs(tokens):
 
 
 def assert_matches(attend, positions, window):
-    qkv = inputs(len(positions))
-    ours, theirs = attend(*qkv), plain(*qkv, visible(positions, window))
+    assert_matches_mask(attend, visible(positions, window))
+
+
+def assert_matches_mask(attend, mask):
+    qkv = inputs(len(mask))
+    ours, theirs = attend(*qkv), plain(*qkv, mask)
     weights = torch.randn_like(ours)
     torch.testing.assert_close(
         [ours, *torch.autograd.grad(ours, qkv, weights)],
