@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from titanlite.backends.trainium.environment import neuron_environment
 from titanlite.config.schema import Job
 from titanlite.errors import RestartRanks
-from titanlite.launch.malloc import ARENA_MAX, configure_malloc
+from titanlite.launch.malloc import ARENA_MAX, configure_malloc, use_huge_pages
 from titanlite.launch.ranks import (
     RESTARTS,
     find_rank,
@@ -39,6 +39,7 @@ def launch(job: Job, argv: Sequence[str], work: Callable[[], int | None]) -> int
     A single rank runs in this process. With several, each one runs `titanlite *argv`, which must
     lead back to this call. Import torch inside `work`, so that it sees the rank's environment.
     """
+    use_huge_pages()
     if not started_as_rank():
         command = [sys.executable, "-m", "titanlite", *argv]
         refuse_one_node_of_many(command)
