@@ -8,6 +8,7 @@ from titanlite.data.reading.rows import Cursor, ReadOptions, Row, RowsRead, row_
 from titanlite.errors import JobError
 
 LONGEST_DOCUMENT = 2**27  # Bytes. A longer text file is cut into documents at line ends.
+BLOCK = 2**16  # The characters of a document that are read at a time.
 BOM = "\ufeff"
 
 
@@ -45,6 +46,17 @@ class TextFile(io.TextIOWrapper):
                 raise row_too_long(self.where)
             self.offset += self.check(line, self.line_number)
         return line
+
+    def whole_lines(self) -> str:
+        """About a block of whole lines. Only line feeds are counted as line breaks."""
+        first_line, block = self.line_number + 1, self.read(BLOCK)
+        rest = self.readline(rows.LONGEST_ROW + 1)
+        self.line_number += block.count("\n")
+        if len(block.rpartition("\n")[2].rpartition("\r")[2]) + len(rest) > rows.LONGEST_ROW:
+            raise row_too_long(f"{self.title}, line {self.line_number + 1}")
+        self.line_number += rest.count("\n")
+        self.offset += self.check(block + rest, first_line)
+        return block + rest
 
     def next_line(self) -> str | None:
         """The next line without its line break or a byte-order mark, or None at the end."""
@@ -87,6 +99,11 @@ def read_text(file: TextFile, start: Cursor, options: ReadOptions) -> RowsRead:
 def next_text(file: TextFile, sample_by: str) -> str:
     """The next document, paragraph or line, with every kind of line break turned into `\\n`."""
     text, start = io.StringIO(newline=None), file.offset
+    # A document is read in blocks, which is faster, until its limit is near. A character takes
+    # at most four bytes, so the cut still falls after the line that passes the limit.
+    in_blocks = sample_by == "document" and file.is_utf8
+    while in_blocks and file.offset - start + 4 * BLOCK <= LONGEST_DOCUMENT:
+        in_blocks = bool(text.write(file.whole_lines()))
     while file.offset - start <= LONGEST_DOCUMENT and (line := file.whole_line()):
         ends_paragraph = sample_by == "paragraph" and text.tell() and line[0] in "\r\n"
         text.write(line)
