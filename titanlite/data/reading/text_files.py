@@ -55,8 +55,13 @@ class TextFile(io.TextIOWrapper):
         if len(block.rpartition("\n")[2].rpartition("\r")[2]) + len(rest) > rows.LONGEST_ROW:
             raise row_too_long(f"{self.title}, line {self.line_number + 1}")
         self.line_number += rest.count("\n")
-        self.offset += self.check(block + rest, first_line)
-        return block + rest
+        text = block + rest
+        if "\0" in text:  # `check` looks for one only at the start of what it is given.
+            for line in io.StringIO(text, newline=""):
+                self.check(line, first_line)
+                first_line += line.endswith("\n")
+        self.offset += self.check(text, first_line)
+        return text
 
     def next_line(self) -> str | None:
         """The next line without its line break or a byte-order mark, or None at the end."""
